@@ -1,0 +1,1 @@
+"""The steps: each reads the journal, does one thing and records it."""

@@ -1,0 +1,1 @@
+"""Agents: what to ask the model, and what its replies mean."""

@@ -1,0 +1,1 @@
+"""Environments: the state that tools change and a verifier scores."""

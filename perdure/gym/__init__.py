@@ -1,0 +1,1 @@
+"""NeMo Gym's formats: dataset rows in, output files out."""

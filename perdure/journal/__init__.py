@@ -1,0 +1,1 @@
+"""The journal: every finished step, stored once and never changed."""

@@ -1,0 +1,1 @@
+"""What talks to the model: building a request, reading a reply, and the wire between."""

@@ -1,0 +1,1 @@
+"""Recipes: which environment, agent, model and limits a run uses."""

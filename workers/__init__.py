@@ -1,0 +1,1 @@
+"""The processes: both kinds of worker, and the embedded Temporal server."""

@@ -1,0 +1,1 @@
+"""Order, retries and limits. Deterministic: no I/O and no user code."""

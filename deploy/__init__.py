@@ -1,0 +1,1 @@
+"""Ways to run Perdure that are not part of the installed package."""

@@ -1,0 +1,42 @@
+"""LLM-agent episodes that survive crashes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.client import Client, Run, connect
+    from perdure.environments.python import Environment, tool
+    from perdure.errors import BadInput, PerdureError, ToolError
+    from perdure.types import Failed, Image, Outcome, Response, Scored, Task, Verdict
+
+__all__ = [
+    "BadInput",
+    "Client",
+    "Environment",
+    "Failed",
+    "Image",
+    "Outcome",
+    "PerdureError",
+    "Response",
+    "Run",
+    "Scored",
+    "Task",
+    "ToolError",
+    "Verdict",
+    "connect",
+    "tool",
+]
+
+# Names load on first use, lightest module first, so that `perdure --help` and a user's
+# environment never pay for importing Temporal.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for module in ("errors", "types", "environments.python", "client"):
+                if found := getattr(import_module(f"perdure.{module}"), name, None):
+                    return found
+        raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from perdure.cli.app import main
+
+main()

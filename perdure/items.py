@@ -1,0 +1,23 @@
+"""Making and reading the Responses API items that a transcript holds."""
+
+from typing import Any
+
+
+def user_message(content: str | list[dict[str, Any]]) -> dict[str, Any]:
+    return {"type": "message", "role": "user", "content": content}
+
+
+def type_of(item: dict[str, Any]) -> str:
+    """Messages in a prompt may leave their type out."""
+    return str(item.get("type") or "message")
+
+
+def text_of(content: Any) -> str:
+    """The words in a string or a list of content parts."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or part.get("refusal") or "" for part in content)
+    return content or ""
+
+
+def reasoning_of(item: dict[str, Any]) -> str:
+    return text_of(item.get("content")) or text_of(item.get("summary"))

@@ -1,0 +1,27 @@
+"""One structured logger. It writes through `logging`, so a host program decides what is shown."""
+
+import logging
+
+import structlog
+from structlog.typing import EventDict
+
+from perdure.text import printable, redact
+
+
+def _render(_logger: object, _level: str, fields: EventDict) -> str:
+    event = fields.pop("event")
+    first = {key: fields.pop(key) for key in ("run", "episode", "step") if key in fields}
+    pairs = (f"{key}={_quoted(str(value))}" for key, value in {**first, **fields}.items())
+    return printable(redact(" ".join([event, *pairs])))
+
+
+def _quoted(value: str) -> str:
+    return value if value.split() == [value] else repr(value)
+
+
+log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
+    logging.getLogger("perdure"),
+    wrapper_class=structlog.stdlib.BoundLogger,
+    processors=[structlog.stdlib.filter_by_level, structlog.contextvars.merge_contextvars, _render],
+    cache_logger_on_first_use=True,
+)

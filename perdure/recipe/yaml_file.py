@@ -1,0 +1,104 @@
+"""Reading YAML into plain JSON values, and remembering the line of each key."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from perdure.errors import BadInput
+from perdure.files import check_decoded, open_text
+from perdure.text import MAX_NESTING
+
+MAX_CHARACTERS = 1024 * 1024
+MAX_VALUES = 50_000
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers as in YAML 1.2: 1e-3 is one, 010 is ten, and 1:30 and 2026-01-01 are text."""
+
+    yaml_implicit_resolvers = {
+        first: [r for r in resolvers if r[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+for _kind, _pattern in (
+    ("int", r"[-+]?[0-9][0-9_]{0,99}$"),
+    ("float", r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
+):
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), "+-.0123456789")
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
+    with open_text(path, "recipe") as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise BadInput(f"{path} is over 1 MiB, the limit for a recipe. Is it the dataset?")
+    check_decoded(text, path)
+    return parse_yaml(text, str(path))
+
+
+def parse_yaml(text: str, name: str) -> tuple[Any, dict[str, int]]:
+    """The document, and the line on which each dotted key stands."""
+    try:
+        reader = _Reader(text)
+        root = reader.loader.get_single_node()
+        return root and reader.read(root, "", 0), reader.lines
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        cure = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise BadInput(f"{name}, line {line}: {problem}.{cure}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInput(f"{name} is not YAML: {' '.join(str(error).split())}.") from None
+    except RecursionError:
+        raise BadInput(f"{name} nests more than {MAX_NESTING} levels deep, the limit.") from None
+
+
+class _Reader:
+    """Expands aliases itself, so that it can stop when they multiply."""
+
+    def __init__(self, text: str) -> None:
+        self.loader = _Loader(text)
+        self.lines: dict[str, int] = {}
+        self.values = self.characters = 0
+
+    def read(self, node: yaml.Node, prefix: str, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise RecursionError
+        self.values += 1
+        self.characters += len(node.value)
+        if self.values > MAX_VALUES or self.characters > 4 * MAX_CHARACTERS:
+            raise _problem(
+                node, f"with aliases expanded, this passes {MAX_VALUES:,} values or 4 MiB"
+            )
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(child, f"{prefix}[].", depth + 1) for child in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, prefix, depth + 1)
+        return self.loader.construct_object(node)
+
+    def _mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if key.tag == _TAG + "merge":
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise _problem(key, "'<<' takes a mapping or a list of mappings")
+                    merged = self.read(base, prefix, depth) | merged
+            elif not isinstance(key, yaml.ScalarNode):
+                raise _problem(key, "a key must be plain text")
+            elif key.value in own:
+                raise _problem(key, f"{prefix}{key.value} is given twice. Keep one")
+            else:
+                self.lines[prefix + key.value] = key.start_mark.line + 1
+                own[key.value] = self.read(value, f"{prefix}{key.value}.", depth)
+        return merged | own
+
+
+def _problem(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

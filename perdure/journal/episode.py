@@ -1,0 +1,162 @@
+"""An episode is a chain of records, one a step. All that is known of it is their sum."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from perdure.journal.delta import patched
+from perdure.types import EpisodeId, Failure, Json, StepName, ToolCall, Value, Verdict
+
+
+class Reply(Value):
+    """A model's reply, less its items."""
+
+    raw: Json
+    """The body, as the server sent it."""
+    details: Json
+    """The same in the Responses API's terms: id, model, status, usage."""
+    reasoning_field: str | None = None
+    """Where a Chat Completions server put its reasoning, and so expects it back."""
+
+
+class Record(Value):
+    """What one step added."""
+
+    step: StepName
+    seconds: float = 0
+    retries: int = 0
+    observation: tuple[Json, ...] = ()
+    """Items that the seed adds to the prompt."""
+    tools: tuple[Json, ...] | None = None
+    items: tuple[Json, ...] = ()
+    environment: Json | None = None
+    """A delta on the environment's state."""
+    agent: Json | None = None
+    reply: Reply | None = None
+    calls: tuple[ToolCall, ...] = ()
+    """The tool calls to run next."""
+    termination: str | None = None
+    unverified: bool = False
+    """On closing the agent: no verify step is to follow."""
+    verdict: Verdict | None = None
+    failure: Failure | None = None
+    left_open: str | None = None
+    rebuilt: bool = False
+    amended: tuple[str, ...] = ()
+
+
+OUT_OF_TIME = "agent_time_limit"
+
+
+@dataclass(frozen=True)
+class Episode:
+    id: EpisodeId
+    position: int = 0
+    """How many records there are, and so where the next one goes."""
+    digest: str = ""
+    size: int = 0
+    last: Record | None = None
+    due: StepName | None = "seed"
+    """After a failure's outcome this is the seed again, which is where a retry begins."""
+    round: int = 0
+    """How many outcomes are on record: `perdure retry` starts a new round."""
+
+    observation: tuple[Json, ...] = ()
+    tools: tuple[Json, ...] | None = None
+    """The tools on offer. None until the episode has been seeded."""
+    items: tuple[Json, ...] = ()
+    environment: Json = field(default_factory=dict)
+    agent: Json = field(default_factory=dict)
+    pending: tuple[ToolCall, ...] = ()
+    details: Json = field(default_factory=dict)
+    usage: Json | None = None
+    reasoning_field: str | None = None
+
+    termination: str | None = None
+    verdict: Verdict | None = None
+    failure: Failure | None = None
+    earlier_failures: tuple[Failure, ...] = ()
+    left_open: tuple[str, ...] = ()
+    turns: int = 0
+    retries: int = 0
+    rebuilds: int = 0
+    seconds: float = 0
+    agent_seconds: float = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.last is not None and self.last.step == "outcome"
+
+    def after(self, record: Record, digest: str, size: int) -> Self:
+        was = self._reopened() if self.ended else self
+        verdict = record.verdict or was.verdict
+        # A score is final: a cancellation that arrives after it changes nothing.
+        failure = None if verdict else was.failure or record.failure
+        in_vain = failure.retries if failure and not was.failure else 0
+        closing = record.step in ("close_agent", "close_resources", "outcome")
+        now = replace(
+            was._with_reply(record.reply) if record.reply else was,
+            position=was.position + 1,
+            digest=digest,
+            size=was.size + size,
+            last=record,
+            round=was.round + (record.step == "outcome"),
+            observation=was.observation + record.observation,
+            tools=was.tools if record.tools is None else record.tools,
+            items=was.items + record.items,
+            environment=patched(was.environment, record.environment),
+            agent=was.agent if record.agent is None else record.agent,
+            pending=was._pending_after(record),
+            termination=record.termination or was.termination,
+            verdict=verdict,
+            failure=failure,
+            left_open=was.left_open + ((record.left_open,) if record.left_open else ()),
+            retries=was.retries + record.retries + in_vain,
+            rebuilds=was.rebuilds + record.rebuilt,
+            seconds=was.seconds + (0 if closing else record.seconds),
+            agent_seconds=was.agent_seconds + record.seconds * (record.step in ("model", "tool")),
+        )
+        return replace(now, due=now._due_after(record))
+
+    def _reopened(self) -> Self:
+        failed = (self.failure,) if self.failure else ()
+        return replace(self, failure=None, earlier_failures=self.earlier_failures + failed)
+
+    def _with_reply(self, reply: Reply) -> Self:
+        return replace(
+            self,
+            turns=self.turns + 1,
+            details=reply.details,
+            usage=_total(self.usage, reply.details.get("usage")),
+            reasoning_field=reply.reasoning_field or self.reasoning_field,
+        )
+
+    def _pending_after(self, record: Record) -> tuple[ToolCall, ...]:
+        if record.termination == OUT_OF_TIME:
+            return ()
+        return self.pending[record.step == "tool" :] + record.calls
+
+    def _due_after(self, record: Record) -> StepName | None:
+        match record.step:
+            case "seed":
+                return "open_agent"
+            case "open_agent" | "model" | "tool":
+                return "tool" if self.pending else "close_agent" if self.termination else "model"
+            case "close_agent":
+                return "close_resources" if self.failure or record.unverified else "verify"
+            case "verify":
+                return "close_resources"
+            case "close_resources":
+                return "outcome"
+            case "outcome":
+                return "seed" if self.failure else None
+
+
+def _total(usage: Json | None, more: Json | None) -> Json | None:
+    """As Gym sums usage: a call without any is skipped, and an unknown detail stays unknown."""
+    if usage is None or more is None:
+        return usage or more
+
+    def add(a: Any, b: Any) -> Any:
+        return _total(a, b) if isinstance(a, dict) else None if None in (a, b) else a + b
+
+    return {key: add(value, more[key]) for key, value in usage.items()}

@@ -1,0 +1,155 @@
+"""Reading and appending. Nothing is overwritten: of two writers, the first decides.
+
+RUN/plans/REVISION          RUN/tasks/DIGEST
+RUN/log/POSITION            RUN/episodes/TASK.REPEAT/POSITION
+"""
+
+from collections.abc import AsyncIterator
+from itertools import count
+from typing import NamedTuple
+
+from cachetools import LRUCache, TTLCache
+
+from perdure.errors import BadInput, DamagedJournal
+from perdure.journal.envelope import Sealed, V, seal, unseal
+from perdure.journal.episode import Episode, Record
+from perdure.journal.plan import Page, PageRef, Plan, Row
+from perdure.journal.run import Command, Entry, RunState
+from perdure.journal.store import Store
+from perdure.types import EpisodeId, check_run_id
+
+CACHE_BYTES = 128 * 1024 * 1024
+_OVERHEAD = 32 * 1024
+
+
+class UnknownRun(BadInput):
+    pass
+
+
+class _Stored(NamedTuple):
+    page: Page
+    size: int
+
+
+class Journal:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        # One huge episode takes a quarter of the cache at most, rather than never fitting.
+        self._episodes = LRUCache[EpisodeId, Episode](
+            CACHE_BYTES, lambda episode: min(episode.size + _OVERHEAD, CACHE_BYTES // 4)
+        )
+        self._pages = LRUCache[str, _Stored](16, lambda stored: min(1 + stored.size // 2**22, 4))
+        self._plans = LRUCache[str, Plan](4096)
+        self._fresh: TTLCache[str, Plan] = TTLCache(4096, ttl=1)
+
+    async def plan(self, run: str, revision: int | None = None) -> Plan:
+        """The newest plan. With a `revision` that is new enough, the newest as of a second ago."""
+        plan = self._fresh.get(run)
+        if plan and revision is not None and plan.revision >= revision:
+            return plan
+        plan = self._plans.get(run)
+        folder, first = f"{check_run_id(run)}/plans", plan.revision + 1 if plan else 0
+        async for newer, _ in self._read_on(folder, first, Plan):
+            plan = newer
+        if plan is None:
+            raise UnknownRun(
+                f"The journal at {self.store.url} has no run {run!r}. "
+                "Point PERDURE_HOME or PERDURE_STORE to where that run keeps its state."
+            )
+        self._plans[run] = self._fresh[run] = plan
+        return plan
+
+    async def add_plan(self, plan: Plan) -> bool:
+        # Stored in full: a run keeps its values when a later release changes a default.
+        sealed = seal(plan, sparse=False)
+        return await self.store.create(_key(f"{plan.run}/plans", plan.revision), sealed.data)
+
+    async def add_page(self, run: str, page: Sealed) -> None:
+        await self.store.create(f"{run}/tasks/{page.digest}", page.data)
+
+    async def page(self, run: str, ref: PageRef) -> Page:
+        if not (stored := self._pages.get(ref.digest)):
+            key = f"{run}/tasks/{ref.digest}"
+            data = await self.store.get(key) or b""
+            stored = _Stored(unseal(data, Page, self._name(key))[0], len(data))
+            self._pages[ref.digest] = stored
+        return stored.page
+
+    async def row(self, plan: Plan, task: int) -> Row:
+        ref = plan.page_of(task)
+        return (await self.page(plan.run, ref)).rows[task - ref.first]
+
+    async def episode(self, id: EpisodeId) -> Episode:
+        """The episode up to its newest record. Only records that are not cached are read."""
+        episode = self._episodes.get(id) or Episode(id)
+        async for record, sealed in self._read_on(_folder(id), episode.position, Record):
+            episode = episode.after(record, sealed.digest, len(sealed.data))
+        return self._keep(episode)
+
+    async def records(self, id: EpisodeId) -> list[Record]:
+        return [record async for record, _ in self._read_on(_folder(id), 0, Record)]
+
+    async def append(self, episode: Episode, record: Record) -> Episode:
+        """The episode with `record` added, or with whatever another writer put there first."""
+        sealed = seal(record)
+        if await self.store.create(_key(_folder(episode.id), episode.position), sealed.data):
+            return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
+        return await self.episode(episode.id)
+
+    def vouch(self, episode: Episode, position: int, digest: str) -> None:
+        """Check `episode` against what Temporal was told of it."""
+        if episode.position < position or (
+            episode.position == position and episode.digest != digest
+        ):
+            name = self._name(_key(_folder(episode.id), min(episode.position, position - 1)))
+            raise DamagedJournal(f"{name} is missing or was replaced. Restore it from a backup.")
+
+    async def run(self, run: str) -> RunState:
+        return await self.refresh(RunState(await self.plan(run)))
+
+    async def refresh(self, state: RunState) -> RunState:
+        position = state.position
+        async for entry, _ in self._read_on(f"{state.plan.run}/log", position, Entry):
+            # Two tasks may refresh one state; only the first to read an entry applies it.
+            if position == state.position:
+                state.apply(entry)
+            position += 1
+        # Read last, so that the plan covers every episode that the log names.
+        state.plan = await self.plan(state.plan.run)
+        return state
+
+    async def log(self, state: RunState, entry: Entry) -> bool:
+        """Append `entry`, unless the log holds one that `state` has not seen."""
+        position = state.position
+        won = await self.store.create(_key(f"{state.plan.run}/log", position), seal(entry).data)
+        if won and state.position == position:
+            state.apply(entry)
+        return won
+
+    async def command(self, state: RunState, command: Command) -> None:
+        while not await self.log(state, Entry(command=command)):
+            await self.refresh(state)
+
+    async def _read_on(
+        self, folder: str, first: int, kind: type[V]
+    ) -> AsyncIterator[tuple[V, Sealed]]:
+        for position in count(first):
+            if (data := await self.store.get(key := _key(folder, position))) is None:
+                return
+            value, digest = unseal(data, kind, self._name(key))
+            yield value, Sealed(data, digest)
+
+    def _keep(self, episode: Episode) -> Episode:
+        self._episodes[episode.id] = episode
+        return episode
+
+    def _name(self, key: str) -> str:
+        return f"{self.store.url}/{key}"
+
+
+def _folder(id: EpisodeId) -> str:
+    return f"{check_run_id(id.run)}/episodes/{id.task}.{id.repeat}"
+
+
+def _key(folder: str, position: int) -> str:
+    return f"{folder}/{position:06}"

@@ -1,0 +1,58 @@
+"""What a run is to do: its recipe, its code and a snapshot of its tasks."""
+
+from bisect import bisect_right
+
+from perdure.recipe.schema import Recipe
+from perdure.types import Json, Value
+
+
+class Row(Value):
+    fields: Json
+    index: int
+    """NeMo Gym's task index, which identical rows share."""
+    copy_number: int = 0
+    """How many earlier rows have the same index."""
+
+
+class Page(Value):
+    """Some consecutive rows, stored under their digest."""
+
+    rows: tuple[Row, ...]
+
+
+class PageRef(Value):
+    digest: str
+    first: int
+
+
+class Queues(Value):
+    episodes: str
+    dispatch: str
+    model: str
+    private: bool
+    """Whether the run's own client serves them, rather than shared workers."""
+
+
+class Plan(Value):
+    """A run that grows or is mended gets a new revision, and steps use the newest."""
+
+    run: str
+    revision: int = 0
+    recipe: Recipe
+    code: str | None
+    """A digest of the user's environment file. None for a shipped type."""
+    pages: tuple[PageRef, ...]
+    tasks: int
+    queues: Queues
+    amended: tuple[str, ...] = ()
+    """What a retry has changed since the run began."""
+
+    @property
+    def episodes(self) -> int:
+        return self.tasks * self.recipe.repeats
+
+    def rollout_index(self, copy_number: int, repeat: int) -> int:
+        return copy_number * self.recipe.repeats + repeat
+
+    def page_of(self, task: int) -> PageRef:
+        return self.pages[bisect_right(self.pages, task, key=lambda page: page.first) - 1]

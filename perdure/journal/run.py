@@ -1,0 +1,125 @@
+"""A run is a log of entries: episodes started and ended, and what its users asked for."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from perdure.journal.plan import Plan
+from perdure.types import Failure, Value
+
+Slot: TypeAlias = tuple[int, int]
+"""An episode's task and repeat."""
+Command: TypeAlias = Literal["resume", "retry", "pause", "unpause", "cancel"]
+
+REFUSED = "model_refused"
+"""The kind of failure that every episode would meet, such as a wrong key."""
+STREAK = 16
+"""So many tasks failing at the model, with no score between, are taken for such a fault too."""
+_MODEL_FAULTS = (REFUSED, "model_rejected", "model_error", "model_bad_reply", "model_timeout")
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Enough of an outcome to count it without opening the episode."""
+
+    slot: Slot
+    round: int
+    index: int
+    copy_number: int
+    termination: str
+    reward: float | None = None
+    masked: bool = False
+    failure: Failure | None = None
+    left_open: bool = False
+    numbers: dict[str, float] = field(default_factory=dict)
+
+
+class Entry(Value):
+    ended: tuple[Result, ...] = ()
+    started: tuple[Slot, ...] = ()
+    command: Command | None = None
+
+
+@dataclass
+class RunState:
+    """The sum of the entries read so far."""
+
+    plan: Plan
+    position: int = 0
+    results: dict[Slot, Result] = field(default_factory=dict)
+    arrivals: list[Result] = field(default_factory=list)
+    """Every result in the order it came, with the failures that were retried since."""
+    running: dict[Slot, int] = field(default_factory=dict)
+    """The round of each episode in flight."""
+    requeued: dict[Slot, None] = field(default_factory=dict)
+    cancelling: set[Slot] = field(default_factory=set)
+    streak: list[Result] = field(default_factory=list)
+    paused: bool = False
+    cancelled: bool = False
+
+    def apply(self, entry: Entry) -> None:
+        self.position += 1
+        for result in entry.ended:
+            self._end(result)
+        for slot in entry.started:
+            earlier = self.results.pop(slot, None)
+            self.running[slot] = earlier.round + 1 if earlier else 0
+            self.requeued.pop(slot, None)
+        if entry.command:
+            self._obey(entry.command)
+
+    @property
+    def pending(self) -> int:
+        return self.plan.episodes - len(self.results) - len(self.running)
+
+    @property
+    def suspect(self) -> Failure | None:
+        """A fault that seems to hit every episode. None start until one in flight disproves it."""
+        failures = [result.failure for result in self.streak if result.failure]
+        refusal = next((failure for failure in failures if failure.kind == REFUSED), None)
+        widespread = len({result.slot[0] for result in self.streak}) >= STREAK
+        return refusal or (failures[-1] if widespread else None)
+
+    @property
+    def over(self) -> bool:
+        """Whether nothing more will happen until somebody asks."""
+        more = self.requeued or (self.pending and not self.cancelled)
+        return not self.running and (not more or self.suspect is not None)
+
+    @property
+    def winding_down(self) -> bool:
+        """Whether all that is left to do is closing cancelled episodes."""
+        return self.cancelled and not self.requeued and self.cancelling == self.running.keys()
+
+    def stands(self, result: Result) -> bool:
+        """False for a failure that is being retried."""
+        return self.results.get(result.slot) is result and result.slot not in self.requeued
+
+    def resumable(self) -> list[Slot]:
+        """The failures that only show the run was halted, which resuming tries again."""
+        refused = [s for s, r in self.results.items() if r.failure and r.failure.kind == REFUSED]
+        return refused + [result.slot for result in self.streak if self.suspect]
+
+    def _end(self, result: Result) -> None:
+        del self.running[result.slot]
+        self.cancelling.discard(result.slot)
+        self.results[result.slot] = result
+        self.arrivals.append(result)
+        if result.failure is None:
+            self.streak.clear()
+        # Later rounds do not count, or a block of bad rows would halt every resume.
+        elif result.failure.kind in _MODEL_FAULTS and result.round == 0:
+            self.streak.append(result)
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case "resume":
+                self.requeued |= dict.fromkeys(self.resumable())
+                self.cancelled, self.streak = False, []
+            case "retry":
+                self.requeued |= {s: None for s, result in self.results.items() if result.failure}
+                self.streak = []
+            case "pause" | "unpause":
+                self.paused = command == "pause"
+            case "cancel":
+                self.cancelled, self.paused = True, False
+                self.cancelling, self.requeued = set(self.running), {}

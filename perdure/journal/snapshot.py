@@ -1,0 +1,72 @@
+"""A dataset checked from end to end and cut into pages, before any of it enters the journal."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from perdure.dataset import TaskSource, read_rows
+from perdure.errors import BadInput
+from perdure.gym.rows import Numbering
+from perdure.journal.envelope import Sealed, seal, unseal
+from perdure.journal.plan import Page, PageRef, Row
+from perdure.types import Json
+
+_PAGE_ROWS = 256
+_PAGE_BYTES = 256 * 1024
+
+
+class Snapshot:
+    """The pages wait in a nameless file, so memory does not follow the dataset's size."""
+
+    def __init__(self, source: TaskSource, limit: int | None, check: Callable[[Any], Json]) -> None:
+        self.refs: list[PageRef] = []
+        self.tasks = 0
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._fill(source, limit, check)
+        except BaseException:
+            self.close()
+            raise
+
+    def pages(self) -> Iterator[tuple[Sealed, list[str]]]:
+        """Each page, and where its rows were found."""
+        self._spool.seek(0)
+        for ref in self.refs:
+            places, header, body = (self._spool.readline() for _ in range(3))
+            yield Sealed(header + body, ref.digest), json.loads(places)
+
+    def rows(self, first_page: int) -> Iterator[tuple[Row, str]]:
+        for sealed, places in islice(self.pages(), first_page, None):
+            yield from zip(unseal(sealed.data, Page, "a page")[0].rows, places, strict=True)
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _fill(self, source: TaskSource, limit: int | None, check: Callable[[Any], Json]) -> None:
+        numbering = Numbering()
+        rows, places, size = [], [], 0
+        for place, given in islice(read_rows(source), limit):
+            try:
+                fields = check(given)
+                index, copy_number = numbering.place(fields)
+            except ValueError as error:
+                raise BadInput(f"{place}: {error}.") from None
+            rows.append(Row(fields=fields, index=index, copy_number=copy_number))
+            places.append(place)
+            size += len(rows[-1].model_dump_json())
+            if len(rows) == _PAGE_ROWS or size >= _PAGE_BYTES:
+                self._add(rows, places)
+                rows, places, size = [], [], 0
+        if rows:
+            self._add(rows, places)
+        if not self.tasks:
+            name = f" {source}" if isinstance(source, str) else ""
+            raise BadInput(f"The dataset{name} has no rows. Write one JSON object a line.")
+
+    def _add(self, rows: list[Row], places: list[str]) -> None:
+        sealed = seal(Page(rows=tuple(rows)))
+        self._spool.write(json.dumps(places).encode() + b"\n" + sealed.data)
+        self.refs.append(PageRef(digest=sealed.digest, first=self.tasks))
+        self.tasks += len(rows)

@@ -1,0 +1,49 @@
+"""The body of a model call: the agent's request, with the recipe's and the flags' values."""
+
+from perdure.gym.rows import extra_body_of
+from perdure.models import chat, responses
+from perdure.models.wire import Api
+from perdure.recipe.schema import ModelSpec
+from perdure.types import Json
+
+APIS: dict[str, Api] = {"chat": chat, "responses": responses}
+_SPELLINGS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
+    "max_output_tokens": "max_output_tokens",
+}
+
+
+def sampling(model: ModelSpec, params: Json) -> Json:
+    """Field by field: the flag, else the row, else the recipe. What nobody set is left out."""
+    weakest_first = (
+        model.extra_body,
+        model.sampling.model_dump(),
+        extra_body_of(params),
+        params,
+        model.override.model_dump(),
+    )
+    return {
+        name: layer[spelling]
+        for layer in weakest_first
+        for spelling, name in _SPELLINGS.items()
+        if layer.get(spelling) is not None
+    }
+
+
+def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Json:
+    """Raises ValueError for what the recipe's API cannot carry."""
+    extra = model.extra_body | extra_body_of(request)
+    own = {k: v for k, v in request.items() if k not in _SPELLINGS and k != "metadata"}
+    if metadata := {k: v for k, v in request.get("metadata", {}).items() if k != "extra_body"}:
+        own["metadata"] = metadata
+    if model.name:
+        own["model"] = model.name
+    body = APIS[model.api].encode(own | sampling(model, request), reasoning_field)
+    # Some servers take the output limit only under this name, so whoever uses it keeps it.
+    if "max_completion_tokens" in extra | request and "max_tokens" in body:
+        body["max_completion_tokens"] = body.pop("max_tokens")
+    body = {key: value for key, value in extra.items() if key not in _SPELLINGS} | body
+    return {key: value for key, value in body.items() if key not in ("stream", "stream_options")}

@@ -1,0 +1,127 @@
+"""One OpenAI-compatible server. A call is made once: retrying is Temporal's job."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+import httpx
+from httpx_aiohttp import HttpxAiohttpClient
+
+from perdure.errors import BadInput, Permanent, Transient, Unavailable
+from perdure.log import log
+from perdure.models.faults import classify
+from perdure.models.url import possible_bases
+from perdure.models.wire import Answer, Api
+from perdure.text import api_key, one_line, parse_json, redact
+from perdure.types import Json
+
+MAX_REPLY = 64 * 1024 * 1024
+_PROBE_SECONDS = 5
+_NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
+
+
+class ModelServer:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.models: list[str] = []
+        self.up = asyncio.Event()
+        self._bases = possible_bases(url)
+        self._probe: asyncio.Task[str | None] | None = None
+        if not (api_key().isascii() and api_key().isprintable()):
+            raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
+        self._http = HttpxAiohttpClient(
+            headers={"Authorization": f"Bearer {api_key()}"} if api_key() else {},
+            timeout=httpx.Timeout(None, connect=10),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
+        )
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def check(self) -> None:
+        """Raise Unavailable if the server is down. Callers at the same moment share one probe."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._trouble())
+        if trouble := await asyncio.shield(self._probe):
+            self.up.clear()
+            raise Unavailable("model_down", f"The model server at {self.url} {trouble}.")
+        self.up.set()
+
+    async def watch(self) -> None:
+        """Keep `up` true to life while the server is down. While it is up, calls do that."""
+        said = False
+        while True:
+            if not self.up.is_set():
+                try:
+                    await self.check()
+                    log.log(30 if said else 10, "model server is up", url=self.url)
+                    said = False
+                except Unavailable as down:
+                    if not said:
+                        log.warning("waiting for the model server", cause=down)
+                    said = True
+            await asyncio.sleep(0.5)
+
+    async def complete(self, api: Api, body: Json, label: str) -> Answer:
+        url = f"{self._bases[0]}/{api.PATH}"
+        try:
+            response, text = await self._send("POST", url, body)
+            if not response.is_success:
+                raise classify(url, response.status_code, text, response.headers.get("retry-after"))
+            return _decode(api, url, text, label)
+        except _NETWORK_ERRORS as error:
+            await self.check()
+            raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
+        except Transient:
+            await self.check()
+            raise
+
+    async def _send(self, method: str, url: str, body: Json | None) -> tuple[httpx.Response, str]:
+        content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        headers = {"Content-Type": "application/json"}
+        data = bytearray()
+        async with self._http.stream(method, url, content=content, headers=headers) as response:
+            async for chunk in response.aiter_bytes():
+                data += chunk
+                if len(data) > MAX_REPLY:
+                    raise Permanent("model_bad_reply", f"{url} sent over 64 MiB, the limit.")
+        return response, data.decode("utf-8-sig", "replace")
+
+    async def _trouble(self) -> str | None:
+        """Any reply shows that a server is there, except a gateway's word that it is not."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                for base in self._bases:
+                    response, text = await self._send("GET", f"{base}/models", None)
+                    if response.status_code in (502, 503, 504):
+                        return (
+                            f"is not ready ({response.status_code}: {one_line(redact(text), 200)})"
+                        )
+                    with suppress(ValueError, KeyError, TypeError):
+                        self.models = [str(model["id"]) for model in parse_json(text)["data"]]
+                        self._bases = [base]
+                        break
+        except TimeoutError:
+            return f"does not answer within {_PROBE_SECONDS} s"
+        except _NETWORK_ERRORS as error:
+            return f"does not answer ({_name(error)})"
+        return None
+
+
+def _decode(api: Api, url: str, text: str, label: str) -> Answer:
+    try:
+        body = parse_json(text)
+        # Some gateways send an error with status 200.
+        if isinstance(error := body.get("error"), dict) and not body.get("choices"):
+            code = error.get("code")
+            raise classify(url, code if isinstance(code, int) and code >= 400 else 500, text, None)
+        return api.decode(body, label)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Transient(
+            "model_bad_reply",
+            f"{url} sent no usable reply ({_name(error)}): {one_line(redact(text[:4000]), 300)}",
+        ) from None
+
+
+def _name(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}", 200)

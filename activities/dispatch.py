@@ -1,0 +1,120 @@
+"""The dispatcher: keeps a run's window of episodes full, and its log up to date."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from structlog.contextvars import bound_contextvars
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from perdure.activities.attempt import heartbeat
+from perdure.activities.follow import Follower
+from perdure.errors import PerdureError
+from perdure.journal.journal import Journal
+from perdure.journal.run import Entry, Result, RunState, Slot
+from perdure.log import log
+from perdure.messages import DISPATCH, Job
+from perdure.types import EpisodeId
+
+_POLL = 0.25
+
+
+class Dispatch:
+    def __init__(self, temporal: Client, journal: Journal) -> None:
+        self._temporal, self._journal = temporal, journal
+
+    @activity.defn(name=DISPATCH)
+    async def dispatch(self, job: Job) -> str:
+        with bound_contextvars(run=job.run, step=DISPATCH):
+            try:
+                async with heartbeat(dict):
+                    state = await self._journal.run(job.run)
+                    if job.cancel and not state.cancelled:
+                        await self._journal.command(state, "cancel")
+                    await Window(self._temporal, self._journal, state).slide()
+            except (PerdureError, OSError, RPCError) as error:
+                log.warning("dispatcher will be retried", cause=error)
+                raise ApplicationError(str(error), type=type(error).__name__) from None
+        failed = sum(result.failure is not None for result in state.results.values())
+        return f"{len(state.results) - failed} finished, {failed} failed, {state.pending} pending"
+
+
+class Window:
+    """Holds nothing that the log does not, so another can take over at any moment."""
+
+    def __init__(self, temporal: Client, journal: Journal, state: RunState) -> None:
+        self._temporal, self._journal, self._state = temporal, journal, state
+        self._following: dict[Slot, tuple[Follower, asyncio.Task[Result]]] = {}
+        self._news = asyncio.Event()
+        self._revision, self._cursor = -1, 0
+
+    async def slide(self) -> None:
+        state = self._state
+        try:
+            while True:
+                self._news.clear()
+                await self._follow_the_log()
+                ended = [task.result() for _, task in self._following.values() if task.done()]
+                # Logged before they start, so that no episode is ever in flight unbeknown.
+                entry = Entry(ended=ended, started=self._next_up(ended))
+                if entry.ended or entry.started:
+                    if await self._journal.log(state, entry):
+                        continue
+                elif state.over:
+                    return
+                else:
+                    await self._wait()
+                await self._journal.refresh(state)
+        finally:
+            for _, task in self._following.values():
+                task.cancel()
+
+    async def _wait(self) -> None:
+        timer = asyncio.get_running_loop().call_later(_POLL, self._news.set)
+        await self._news.wait()
+        timer.cancel()
+
+    async def _follow_the_log(self) -> None:
+        state = self._state
+        for slot, (follower, task) in list(self._following.items()):
+            if state.running.get(slot) != follower.round:
+                task.cancel()
+                del self._following[slot]
+        changed = []
+        for slot, round in state.running.items():
+            orders = state.paused, slot in state.cancelling
+            if slot not in self._following:
+                id = EpisodeId(state.plan.run, *slot)
+                follower = Follower(self._temporal, self._journal, state.plan, id, round, *orders)
+                task = asyncio.create_task(follower.result())
+                task.add_done_callback(lambda _: self._news.set())
+                self._following[slot] = follower, task
+            follower = self._following[slot][0]
+            if (follower.paused, follower.cancelled) != orders:
+                follower.paused, follower.cancelled = orders
+                changed.append(follower)
+        await asyncio.gather(*(follower.tell() for follower in changed))
+
+    def _next_up(self, ended: list[Result]) -> list[Slot]:
+        state = self._state
+        # A failure is logged before its place is filled, as it may be the one that halts the run.
+        if state.paused or state.suspect or any(result.failure for result in ended):
+            return []
+        room = state.plan.recipe.concurrency - len(state.running) + len(ended)
+        unstarted = () if state.cancelled else self._unstarted()
+        return list(islice(chain(state.requeued, unstarted), max(room, 0)))
+
+    def _unstarted(self) -> Iterator[Slot]:
+        """In order, a task's repeats together. The cursor skips those long since started."""
+        state = self._state
+        if self._revision != state.plan.revision:
+            self._revision, self._cursor = state.plan.revision, 0
+        for number in range(self._cursor, state.plan.episodes):
+            slot = divmod(number, state.plan.recipe.repeats)
+            if slot not in state.results and slot not in state.running:
+                yield slot
+            elif number == self._cursor:
+                self._cursor += 1

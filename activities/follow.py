@@ -1,0 +1,137 @@
+"""Starting an episode's workflow, and seeing it through to an outcome whatever becomes of it."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.common import SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
+from temporalio.exceptions import TerminatedError, WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure import attributes
+from perdure.activities.progress import progress_of
+from perdure.errors import DamagedJournal
+from perdure.gym.results import result_of
+from perdure.journal.episode import Episode
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.journal.run import Result
+from perdure.log import log
+from perdure.messages import EPISODE_WORKFLOW, Start
+from perdure.types import EpisodeId, Failure
+
+
+def heartbeat_for(plan: Plan) -> float:
+    """Seconds of silence that mean a worker is lost. A wide run beats slower, to spare Temporal."""
+    return min(max(5, min(plan.recipe.concurrency, plan.episodes) / 32), 120)
+
+
+def workflow_id(id: EpisodeId, round: int) -> str:
+    return f"{id}-retry{round}" if round else str(id)
+
+
+@dataclass
+class Follower:
+    """Any number of these, at any time, may follow one round of an episode: it runs once."""
+
+    temporal: Client
+    journal: Journal
+    plan: Plan
+    id: EpisodeId
+    round: int
+    paused: bool = False
+    cancelled: bool = False
+
+    async def result(self) -> Result:
+        row = await self.journal.row(self.plan, self.id.task)
+        while True:
+            try:
+                return result_of(row, await self._ended(), self.round)
+            except DamagedJournal as damage:
+                failure = Failure(
+                    step="outcome", kind=damage.kind, cause=str(damage), permanent=True
+                )
+                return result_of(row, Episode(self.id, failure=failure), self.round)
+            except (RPCError, OSError) as error:
+                log.debug("will follow the episode again", episode=self.id, cause=error)
+                await asyncio.sleep(1)
+
+    async def tell(self) -> None:
+        """Pass a pause or a cancellation on to the workflow, if there is one yet."""
+        try:
+            if self.cancelled:
+                await self._handle.cancel()
+            else:
+                await self._handle.signal("set_paused", self.paused)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+
+    @property
+    def _handle(self) -> WorkflowHandle[Any, Any]:
+        return self.temporal.get_workflow_handle(workflow_id(self.id, self.round))
+
+    async def _ended(self) -> Episode:
+        episode = await self.journal.episode(self.id)
+        cut_short: Failure | None = None
+        while True:
+            if episode.round == self.round:
+                await self._start(episode, cut_short)
+            error = await self._closed()
+            episode = await self.journal.episode(self.id)
+            if episode.round > self.round:
+                return episode
+            # Temporal has forgotten the workflow, or else it was stopped before it could close.
+            if error:
+                kind = "terminated" if isinstance(error, TerminatedError) else "workflow_failed"
+                cause = f"Its workflow was stopped in Temporal: {error}"
+                cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=cause)
+                # Its last step learns of that at its next heartbeat, and has to stop first.
+                await asyncio.sleep(heartbeat_for(self.plan) / 2)
+                episode = await self.journal.episode(self.id)
+
+    async def _start(self, episode: Episode, cut_short: Failure | None) -> None:
+        failure = cut_short if episode.ended else episode.failure or cut_short
+        start = Start(
+            episode=str(self.id),
+            revision=self.plan.revision,
+            queues=self.plan.queues,
+            limits=self.plan.recipe.limits,
+            heartbeat=heartbeat_for(self.plan),
+            progress=progress_of(episode).model_copy(update={"failure": failure}),
+            paused=self.paused,
+        )
+        reuse = WorkflowIDReusePolicy
+        labels = [(attributes.RUN, self.id.run), (attributes.OUTCOME, "running")]
+        joined = True
+        with suppress(WorkflowAlreadyStartedError):
+            await self.temporal.start_workflow(
+                EPISODE_WORKFLOW,
+                start,
+                id=self._handle.id,
+                task_queue=start.queues.episodes,
+                # Only to clean up is a workflow that was stopped ever started again.
+                id_reuse_policy=reuse.ALLOW_DUPLICATE if cut_short else reuse.REJECT_DUPLICATE,
+                task_timeout=timedelta(seconds=start.heartbeat),
+                search_attributes=TypedSearchAttributes(
+                    [SearchAttributePair(*kv) for kv in labels]
+                ),
+                static_summary=f"task {self.id.task} · repeat {self.id.repeat}",
+                static_details=f"The transcript: `perdure show {self.id}`",
+            )
+            joined = False
+        if joined or self.cancelled or self.paused != start.paused:
+            await self.tell()
+
+    async def _closed(self) -> BaseException | None:
+        try:
+            await self._handle.result()
+        except WorkflowFailureError as failed:
+            return failed.cause
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+        return None

@@ -1,0 +1,66 @@
+"""One model call. This is the only step on a model queue."""
+
+import re
+
+from temporalio import activity
+
+from perdure.activities.perform import Context, perform
+from perdure.errors import Fault, Permanent
+from perdure.journal.episode import Episode, Record
+from perdure.journal.journal import Journal
+from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.models.faults import OVERFLOW
+from perdure.models.request import APIS, body_for
+from perdure.models.server import ModelServer
+from perdure.text import parse_json
+
+_ABOUT_ARGUMENTS = re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE)
+
+
+class ModelStep:
+    def __init__(self, journal: Journal, server: ModelServer) -> None:
+        self.journal, self._server = journal, server
+
+    @activity.defn(name=ACTIVITIES["model"])
+    async def call(self, step: Step) -> Progress:
+        # Time that ran out on a dead server is an outage, not the agent's or the step's doing.
+        return await perform(self.journal, step, self._call, on_timeout=self._server.check)
+
+    async def _call(self, context: Context) -> Record:
+        model, episode = context.plan.recipe.model, context.episode
+        request = context.agent.request(context.row, episode)
+        if not request["input"]:
+            raise Permanent("no_prompt", "The row has no input, and seed() returned none.")
+        if len(self._server.models) == 1:
+            request.setdefault("model", self._server.models[0])
+        try:
+            body = body_for(model, request, episode.reasoning_field)
+        except ValueError as error:
+            raise Permanent("bad_request", f"{error}.") from None
+        try:
+            answer = await self._server.complete(APIS[model.api], body, str(episode.turns + 1))
+        except Fault as fault:
+            if ending := _agents_doing(fault, episode):
+                return context.record(termination=ending)
+            raise
+        move = context.agent.read(episode, answer.items, answer.reply.details)
+        return context.record(**vars(move), reply=answer.reply)
+
+
+def _agents_doing(fault: Fault, episode: Episode) -> str | None:
+    """A refusal of what the agent itself wrote ends its turn, and earns it no second sample."""
+    if fault.kind == OVERFLOW and episode.turns:
+        return OVERFLOW
+    message = str(fault).partition(" answered ")[2]
+    if fault.kind in ("model_rejected", "model_error") and _ABOUT_ARGUMENTS.search(message):
+        calls = (item for item in episode.items if item["type"] == "function_call")
+        if not all(_is_object(call["arguments"]) for call in calls):
+            return "history_rejected"
+    return None
+
+
+def _is_object(arguments: str) -> bool:
+    try:
+        return isinstance(parse_json(arguments), dict)
+    except ValueError:
+        return False

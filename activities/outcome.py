@@ -1,0 +1,20 @@
+"""The last record, which makes the outcome final."""
+
+from temporalio import activity
+
+from perdure.activities.perform import Context, perform
+from perdure.journal.episode import Record
+from perdure.journal.journal import Journal
+from perdure.messages import ACTIVITIES, Progress, Step
+
+
+class OutcomeStep:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+
+    @activity.defn(name=ACTIVITIES["outcome"])
+    async def record(self, step: Step) -> Progress:
+        return await perform(self.journal, step, self._record)
+
+    async def _record(self, context: Context) -> Record:
+        return context.record(amended=context.plan.amended)

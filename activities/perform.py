@@ -1,0 +1,144 @@
+"""What all steps share: find the record, or else do the work and write it."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from structlog.contextvars import bound_contextvars
+from temporalio import activity
+
+from perdure.activities.attempt import Attempt, OutOfTime, heartbeat
+from perdure.activities.progress import progress_of
+from perdure.agents.agent import Agent
+from perdure.agents.simple import SimpleAgent
+from perdure.environments.resources import Session
+from perdure.errors import BadInput, Fault, Permanent, Transient, Unavailable
+from perdure.journal.episode import OUT_OF_TIME, Episode, Record
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.log import log
+from perdure.messages import Progress, Step, closing_due
+from perdure.types import EpisodeId, Json, Task
+
+_CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step has to work with."""
+
+    step: Step
+    plan: Plan
+    row: Json
+    episode: Episode
+
+    @property
+    def agent(self) -> Agent:
+        return SimpleAgent(self.plan.recipe.agent)
+
+    @property
+    def session(self) -> Session:
+        at = self.episode
+        return Session(at.id, at.position, Task(self.row), at.tools or (), at.environment)
+
+    def record(self, **fields: Any) -> Record:
+        return Record(step=self.step.name, failure=self.step.failure, **fields)
+
+
+Work: TypeAlias = Callable[[Context], Coroutine[Any, Any, Record]]
+
+
+async def perform(
+    journal: Journal,
+    step: Step,
+    work: Work,
+    on_timeout: Callable[[], Awaitable[None]] | None = None,
+) -> Progress:
+    """`on_timeout` may raise a fault that better explains why the time ran out."""
+    id, attempt = EpisodeId.parse(step.episode), Attempt(step)
+    with bound_contextvars(run=id.run, episode=step.episode, step=step.name):
+        try:
+            async with heartbeat(attempt.details):
+                plan = await journal.plan(id.run, step.revision)
+                episode = await journal.episode(id)
+                journal.vouch(episode, step.position, step.digest)
+                while _still_to_do(step, episode):
+                    context = Context(
+                        step, plan, (await journal.row(plan, id.task)).fields, episode
+                    )
+                    record = await _record(attempt, context, work, on_timeout)
+                    episode = await _append(journal, attempt, episode, record)
+                progress = progress_of(episode)
+        except asyncio.CancelledError:
+            if activity.is_worker_shutdown():
+                attempt.count(wait=True)
+            raise
+        except Exception as error:
+            raise attempt.report(_as_fault(error)) from None
+        log.info("step done", seconds=round(attempt.seconds, 3), preview=progress.preview)
+        return progress
+
+
+def _still_to_do(step: Step, episode: Episode) -> bool:
+    """Closing takes the next free position, and so fences off any step that is running late."""
+    if step.name in (*_CLOSES, "outcome"):
+        return episode.round == step.round and closing_due(step.name, episode.due)
+    return episode.position == step.position
+
+
+async def _record(
+    attempt: Attempt, context: Context, work: Work, on_timeout: Callable[[], Awaitable[None]] | None
+) -> Record:
+    step = context.step
+    # What a seed is creating can be closed only once the seed has said what it is.
+    patience = context.plan.recipe.limits.cleanup if step.name == "seed" else 0
+    try:
+        try:
+            record = await attempt.timed(lambda: work(context), patience)
+        except OutOfTime:
+            if on_timeout and step.budget.seconds > 0:
+                await on_timeout()
+            if step.budget.limit != "agent":
+                raise _timeout(step) from None
+            record = context.record(termination=OUT_OF_TIME)
+    except Fault as fault:
+        if step.name not in _CLOSES or not attempt.final(fault):
+            raise
+        # Trouble in closing is reported, and never costs a score.
+        record = context.record(left_open=f"{_CLOSES[step.name]}: {attempt.failure(fault).cause}")
+        log.error("may be left open", cause=record.left_open)
+    spent = {"seconds": round(attempt.seconds, 4), "retries": attempt.retries}
+    return record.model_copy(update=spent)
+
+
+async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: Record) -> Episode:
+    """The work is paid for, so hold on to it for as long as the journal cannot be written."""
+    while True:
+        try:
+            return await journal.append(episode, record)
+        except OSError as error:
+            if not attempt.stalled:
+                attempt.stalled = f"The journal at {journal.store.url} cannot be written: {error}"
+                log.error("waiting for the journal", cause=attempt.stalled)
+            await asyncio.sleep(1)
+
+
+def _timeout(step: Step) -> Fault:
+    limit = step.budget.limit
+    cause = f"It reached limits.{limit} during its {step.name} step."
+    if limit in ("episode", "cleanup"):
+        return Permanent(f"{limit}_time_limit", cause)
+    return Transient(f"{step.name}_timeout", cause)
+
+
+def _as_fault(error: Exception) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, BadInput):
+        return Unavailable("wrong_worker", f"This worker cannot take the step. {error}")
+    if isinstance(error, OSError):
+        return Unavailable("journal_unavailable", f"The journal cannot be read: {error}")
+    log.error("bug in Perdure", trace="".join(traceback.format_exception(error)))
+    return Transient("internal_error", f"{type(error).__name__}: {error}")

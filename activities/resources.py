@@ -1,0 +1,63 @@
+"""Seeding and closing an episode's resources."""
+
+from temporalio import activity
+
+from perdure.activities.perform import Context, perform
+from perdure.environments.catalog import Catalog
+from perdure.environments.rebuild import rebuild
+from perdure.environments.resources import Resources
+from perdure.errors import Permanent
+from perdure.gym.rows import params_of
+from perdure.items import user_message
+from perdure.journal.delta import diff
+from perdure.journal.episode import Record
+from perdure.journal.journal import Journal
+from perdure.messages import ACTIVITIES, Progress, Step
+
+
+class EnvironmentSteps:
+    """The base of the activities that run an environment's code."""
+
+    def __init__(self, journal: Journal, catalog: Catalog) -> None:
+        self.journal, self._catalog = journal, catalog
+
+    def resources(self, context: Context) -> Resources:
+        return self._catalog.resources(context.plan.recipe.environment, context.plan.code)
+
+
+class ResourceSteps(EnvironmentSteps):
+    @activity.defn(name=ACTIVITIES["seed"])
+    async def seed(self, step: Step) -> Progress:
+        return await perform(self.journal, step, self._seed)
+
+    @activity.defn(name=ACTIVITIES["close_resources"])
+    async def close(self, step: Step) -> Progress:
+        return await perform(self.journal, step, self._close)
+
+    async def _seed(self, context: Context) -> Record:
+        if context.episode.tools is not None:
+            return await self._restore(context)
+        resources = self.resources(context)
+        seen = await resources.seed(context.session)
+        return context.record(
+            observation=[user_message(seen.content)] if seen.content else [],
+            tools=params_of(context.row).get("tools") or resources.tools,
+            environment=diff({}, seen.state),
+        )
+
+    async def _restore(self, context: Context) -> Record:
+        """For a retry: the failure closed the resources, and may have taken state with them."""
+        resources, episode = self.resources(context), context.episode
+        if resources.survives_close:
+            return context.record()
+        if context.plan.recipe.environment.recovery == "fail":
+            raise Permanent(
+                "session_lost",
+                "The environment was closed, and `environment.recovery: fail` forbids a replay.",
+            )
+        state = await rebuild(resources, context.session, await self.journal.records(episode.id))
+        return context.record(environment=diff(episode.environment, state), rebuilt=True)
+
+    async def _close(self, context: Context) -> Record:
+        await self.resources(context).close(context.session)
+        return context.record()

@@ -1,0 +1,21 @@
+"""Scoring the episode."""
+
+from temporalio import activity
+
+from perdure.activities.perform import Context, perform
+from perdure.activities.resources import EnvironmentSteps
+from perdure.gym.results import response_of
+from perdure.journal.episode import Record
+from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.types import Response
+
+
+class VerifyStep(EnvironmentSteps):
+    @activity.defn(name=ACTIVITIES["verify"])
+    async def verify(self, step: Step) -> Progress:
+        return await perform(self.journal, step, self._verify)
+
+    async def _verify(self, context: Context) -> Record:
+        response = Response(response_of(context.plan, context.row, context.episode))
+        verdict = await self.resources(context).verify(context.session, response)
+        return context.record(verdict=verdict)

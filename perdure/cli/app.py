@@ -1,0 +1,194 @@
+"""The commands and their flags. Each imports its code when it runs, which keeps --help quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option, Typer
+
+from perdure.errors import BadInput, PerdureError
+
+app = Typer(
+    help="Run LLM-agent episodes that survive crashes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+worker = Typer(help="Serve one of the shared task queues.", no_args_is_help=True)
+app.add_typer(worker, name="worker")
+
+Recipe = Annotated[str, Argument(help="A YAML file, or the name of a shipped recipe.")]
+Dir = Annotated[Path, Argument(metavar="DIR", help="The run's output folder.")]
+Dataset = Annotated[str | None, Option(metavar="PATH", help="The tasks, as NeMo Gym rows.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="By default, the server's only model.")]
+ModelUrl = Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")]
+Repeats = Annotated[int | None, Option(metavar="N", help="Episodes for each task.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N tasks.")]
+Concurrency = Annotated[int | None, Option(metavar="N", help="Episodes in flight at once.")]
+Agent = Annotated[str | None, Option(metavar="TYPE", help="The agent's type.")]
+Skip = Annotated[bool, Option("--skip-verification", help="Run without scoring.")]
+Temperature = Annotated[float | None, Option(metavar="T", help="Beats each row's own.")]
+TopP = Annotated[float | None, Option(metavar="P", help="Beats each row's own.")]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="Beats each row's own.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any recipe key.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Log every step.")]
+Slots = Annotated[int, Option(metavar="N", min=1, help="Steps that it takes at once.")]
+
+
+@app.command()
+def run(
+    context: Context,
+    recipe: Recipe,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the results go.")],
+    dataset: Dataset = None,
+    model: Model = None,
+    model_url: ModelUrl = None,
+    repeats: Repeats = None,
+    limit: Limit = None,
+    concurrency: Concurrency = None,
+    agent: Agent = None,
+    skip_verification: Skip = False,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    max_output_tokens: MaxTokens = None,
+    sets: Sets = None,
+    detach: Annotated[bool, Option("--detach", help="Leave the run to shared workers.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a recipe. The same command again resumes it."""
+    from perdure.cli import flags, runs
+
+    raise Exit(runs.run(recipe, flags.settings(context.params), output, detach, verbose))
+
+
+@app.command()
+def config(
+    context: Context,
+    recipe: Recipe,
+    output: Annotated[Path | None, Option("--output", "-o", hidden=True)] = None,
+    dataset: Dataset = None,
+    model: Model = None,
+    model_url: ModelUrl = None,
+    repeats: Repeats = None,
+    limit: Limit = None,
+    concurrency: Concurrency = None,
+    agent: Agent = None,
+    skip_verification: Skip = False,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    max_output_tokens: MaxTokens = None,
+    sets: Sets = None,
+) -> None:
+    """Print a resolved recipe, and where each value came from."""
+    from perdure.cli import config, flags
+
+    config.show(recipe, flags.settings(context.params))
+
+
+@app.command()
+def status(
+    folder: Dir, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Say how far a run is, and what it waits for."""
+    from perdure.cli import status
+
+    status.show(folder, as_json)
+
+
+@app.command()
+def show(episode_id: Annotated[str, Argument(help="RUN.TASK.REPEAT")]) -> None:
+    """Print an episode's transcript so far, step by step."""
+    from perdure.cli import transcript
+
+    transcript.show(episode_id)
+
+
+@app.command()
+def retry(
+    context: Context,
+    folder: Dir,
+    model_url: ModelUrl = None,
+    concurrency: Concurrency = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Send failed episodes on from the step that failed."""
+    from perdure.cli import control, flags
+
+    raise Exit(control.retry(folder, flags.settings(context.params), verbose))
+
+
+@app.command()
+def cancel(folder: Dir) -> None:
+    """Close the episodes in flight, and start no more."""
+    from perdure.cli import control
+
+    control.cancel(folder)
+
+
+@app.command()
+def pause(folder: Dir) -> None:
+    """Let the steps in flight finish, and take no others."""
+    from perdure.cli import control
+
+    control.set_paused(folder, True)
+
+
+@app.command()
+def unpause(folder: Dir) -> None:
+    """Let a paused run go on."""
+    from perdure.cli import control
+
+    control.set_paused(folder, False)
+
+
+@app.command()
+def up(
+    port: Annotated[int, Option(min=1, max=65535, help="Temporal's, if it is free.")] = 7233,
+    ui_port: Annotated[int, Option(min=1, max=65535, help="The UI's, if it is free.")] = 8233,
+) -> None:
+    """Run Temporal and its UI in the foreground."""
+    from perdure.cli import services
+
+    services.up(port, ui_port)
+
+
+@worker.command()
+def episodes(
+    imports: Annotated[
+        list[str] | None,
+        Option("--import", metavar="MODULE_OR_FILE", help="Environments that it may run."),
+    ] = None,
+    slots: Slots = 256,
+) -> None:
+    """Run workflows, and every step but the model call."""
+    from perdure.cli import services
+
+    services.episodes(imports or [], slots)
+
+
+@worker.command()
+def model(
+    model_url: Annotated[str, Option(metavar="URL", help="An OpenAI-compatible server.")],
+    pool: Annotated[str, Option(metavar="NAME", help="The model.pool it serves.")] = "default",
+    slots: Slots = 64,
+) -> None:
+    """Make model calls to one server."""
+    from perdure.cli import services
+
+    services.model(model_url, pool, slots)
+
+
+def main() -> None:
+    try:
+        app(prog_name="perdure")
+    except BrokenPipeError:
+        os._exit(1)
+    except (PerdureError, OSError) as error:
+        from perdure.text import printable, redact
+
+        print(f"perdure: {printable(redact(str(error)))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

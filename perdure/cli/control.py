@@ -1,0 +1,97 @@
+"""perdure retry, cancel, pause and unpause. Each is an entry in the run's log."""
+
+import asyncio
+from contextlib import aclosing, chdir
+from pathlib import Path
+
+from perdure.backend import Backend
+from perdure.cli.attend import attend
+from perdure.cli.folder import Folder, RunFile
+from perdure.cli.terminal import run_until_signal, say, start_logging
+from perdure.errors import BadInput
+from perdure.journal.plan import Plan
+from perdure.planning import Draft, check_environment
+from perdure.recipe.resolve import Setting, resolve
+from perdure.text import count
+
+
+def retry(path: Path, settings: list[Setting], verbose: bool) -> int:
+    start_logging(verbose)
+    status = run_until_signal(_retry(Folder(path), settings))
+    return 1 if status is None else status
+
+
+async def _retry(folder: Folder, settings: list[Setting]) -> int:
+    content = folder.read()
+    content = content.model_copy(update={"settings": [*content.settings, *settings]})
+    async with aclosing(Backend(content.location.today())) as backend:
+        old = await backend.journal.plan(content.run)
+        draft = _draft_again(content, old, settings)
+        if mine := folder.claim():
+            plan = await backend.plan(old.run, draft, mending=True)
+            folder.write(content.model_copy(update={"recipe": plan.recipe.model_dump()}))
+            if amended := [what for what in plan.amended if plan.revision > old.revision]:
+                say(f"Accepted a change to: {', '.join(amended)}. New rows are marked `amended`.")
+        elif settings or (draft.code.digest, draft.recipe.limits) != (old.code, old.recipe.limits):
+            raise folder.busy()
+        state = await backend.journal.run(old.run)
+        failed = [result.failure for result in state.results.values() if result.failure]
+        if mine and any(
+            failure.step in ("seed", "open_agent", "model", "tool") for failure in failed
+        ):
+            await backend.check_model(state.plan)
+        say(f"Retrying {count(len(failed), 'failed episode')}." if failed else "None has failed.")
+        if failed:
+            await backend.journal.command(state, "retry")
+        if mine:
+            return await attend(backend, state, folder)
+        say(f"The command that is writing to {folder.path} will add their rows.")
+        return 0
+
+
+def _draft_again(content: RunFile, plan: Plan, settings: list[Setting]) -> Draft:
+    """The recipe as its file now has it, or as it was stored if that file has gone."""
+    if Path(content.source).is_file() and content.directory.is_dir():
+        with chdir(content.directory):
+            recipe = resolve(content.source, content.settings).check()
+            code = check_environment(recipe)
+    else:
+        recipe = resolve(plan.recipe.model_dump(), settings).check()
+        code = check_environment(recipe)
+    if any(setting.key in ("repeats", "limit", "dataset") for setting in settings):
+        raise BadInput("`retry` keeps the run's tasks. To add episodes, use `perdure run`.")
+    same_tasks = plan.recipe.model_dump(include={"dataset", "repeats", "limit"})
+    return Draft(recipe.model_copy(update=same_tasks), code, snapshot=None)
+
+
+def cancel(path: Path) -> None:
+    start_logging(verbose=False)
+    run_until_signal(_cancel(Folder(path)))
+
+
+async def _cancel(folder: Folder) -> None:
+    content = folder.read()
+    async with aclosing(Backend(content.location.today())) as backend:
+        state = await backend.journal.run(content.run)
+        if state.over:
+            return say(f"Run {content.run} is already over.")
+        await backend.journal.command(state, "cancel")
+        say(f"Cancelling run {content.run}: closing {count(len(state.running), 'episode')}.")
+        while not folder.claim():
+            if (await backend.journal.refresh(state)).over:
+                return say("Cancelled.")
+            await asyncio.sleep(0.25)
+        await attend(backend, await backend.journal.refresh(state), folder)
+
+
+def set_paused(path: Path, paused: bool) -> None:
+    run_until_signal(_set_paused(Folder(path).read(), paused))
+
+
+async def _set_paused(content: RunFile, paused: bool) -> None:
+    async with aclosing(Backend(content.location)) as backend:
+        state = await backend.journal.run(content.run)
+        if paused and state.over:
+            return say(f"Run {content.run} is already over.")
+        await backend.journal.command(state, "pause" if paused else "unpause")
+    say("Paused. Steps in flight will finish, and no others begin." if paused else "Unpaused.")

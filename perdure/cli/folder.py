@@ -1,0 +1,96 @@
+"""A run's output folder: whose it is, and the lock that gives it one writer."""
+
+import fcntl
+import json
+import os
+import time
+from pathlib import Path
+
+from perdure.errors import BadInput
+from perdure.files import replacing
+from perdure.gym.files import NAMES
+from perdure.journal.envelope import FORMAT, NewerFormat
+from perdure.recipe.resolve import Setting
+from perdure.types import Json, Value
+from perdure.workers.connection import Location
+
+
+class RunFile(Value):
+    """run.json. The journal decides everything; this says where the journal is."""
+
+    format: int = FORMAT
+    run: str
+    location: Location
+    source: str
+    """The recipe's file. `retry` reads it again, with these settings, in this directory."""
+    settings: list[Setting]
+    directory: Path
+    recipe: Json
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path / "run.json"
+        self._lock: int | None = None
+
+    def read(self) -> RunFile:
+        if not (found := self.read_if_any()):
+            raise BadInput(f"{self._file} does not exist. Give the --output folder of a run.")
+        return found
+
+    def read_if_any(self) -> RunFile | None:
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInput(f"{self.path} is a file. The output is a folder, which gets {NAMES[0]}.")
+        if not self._file.exists():
+            if foreign := [name for name in NAMES if (self.path / name).exists()]:
+                raise BadInput(
+                    f"{self.path} holds {foreign[0]} from another run, and no run.json. "
+                    "Choose another folder, or move that file away."
+                )
+            return None
+        try:
+            fields = json.loads(self._file.read_bytes())
+            if fields["format"] > FORMAT:
+                raise NewerFormat(str(self._file), fields["format"])
+            return RunFile.model_validate(fields)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise BadInput(
+                f"{self._file} is damaged, or is not Perdure's. Choose another folder."
+            ) from None
+
+    def write(self, content: RunFile) -> None:
+        with replacing(self._file) as file:
+            file.write(content.model_dump_json(indent=1).encode() + b"\n")
+
+    def claim(self) -> bool:
+        """Become the folder's one writer until this process ends. False if another is."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadInput(f"The output folder cannot be made: {error}.") from None
+        # `has_writer` holds the lock for an instant, which must not be taken for a writer.
+        for pause in (0, 0.05, 0.05):
+            if self._lock is None:
+                time.sleep(pause)
+                self._lock = self._try_lock(fcntl.LOCK_EX)
+        return self._lock is not None
+
+    def has_writer(self) -> bool:
+        if (descriptor := self._try_lock(fcntl.LOCK_SH)) is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    def busy(self) -> BadInput:
+        return BadInput(
+            f"Another perdure command is writing to {self.path}. Wait for it, or stop it first."
+        )
+
+    def _try_lock(self, kind: int) -> int | None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor

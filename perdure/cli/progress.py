@@ -1,0 +1,85 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from perdure.cli.terminal import clock, say
+from perdure.journal.run import RunState
+
+_LINE_EVERY = 5
+
+
+class _Tally:
+    """Adds up only what is new, so that a long run costs no more to show than a short one."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._seen, self._sum = 0, 0.0
+        self._counts = Counter[str]()
+        self._began, self._done_before = time.monotonic(), self.done
+
+    @property
+    def done(self) -> int:
+        return len(self._state.results) - len(self._state.requeued)
+
+    def line(self) -> str:
+        state, counts = self._state, self._counts
+        for result in state.arrivals[self._seen :]:
+            if not result.failure:
+                kind = (
+                    "unverified"
+                    if result.reward is None
+                    else "masked"
+                    if result.masked
+                    else "scored"
+                )
+                counts[kind] += 1
+                self._sum += (result.reward or 0) * (kind == "scored")
+        self._seen = len(state.arrivals)
+        parts = [
+            f"{counts['scored']} scored",
+            *(f"{counts[kind]} {kind}" for kind in ("masked", "unverified") if counts[kind]),
+            f"{self.done - counts.total()} failed",
+            f"{len(state.running)} {'paused' if state.paused else 'running'}",
+        ]
+        if counts["scored"]:
+            parts.append(f"mean reward {self._sum / counts['scored']:.3f}")
+        if (new := self.done - self._done_before) > 0 and not state.over and not state.paused:
+            pace = (time.monotonic() - self._began) / new
+            parts.append(f"{clock(pace * (state.plan.episodes - self.done))} left")
+        return ", ".join(parts)
+
+
+@contextmanager
+def progress(state: RunState) -> Iterator[Callable[[], None]]:
+    """Gives a function to call whenever the state may have changed."""
+    tally = _Tally(state)
+    with (_bar if sys.stdout.isatty() else _lines)(tally, state) as update:
+        yield update
+
+
+@contextmanager
+def _bar(tally: _Tally, state: RunState) -> Iterator[Callable[[], None]]:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+    from rich.table import Column
+
+    words = TextColumn("{task.description}", table_column=Column(no_wrap=True))
+    with Progress(BarColumn(20), MofNCompleteColumn(), words, transient=True) as bar:
+        task = bar.add_task("", total=state.plan.episodes)
+        yield lambda: bar.update(task, completed=tally.done, description=tally.line())
+
+
+@contextmanager
+def _lines(tally: _Tally, state: RunState) -> Iterator[Callable[[], None]]:
+    shown, when = tally.done, 0.0
+
+    def update() -> None:
+        nonlocal shown, when
+        if tally.done != shown and time.monotonic() > when:
+            shown, when = tally.done, time.monotonic() + _LINE_EVERY
+            say(f"{shown}/{state.plan.episodes}: {tally.line()}")
+
+    yield update

@@ -1,0 +1,55 @@
+"""perdure run."""
+
+from contextlib import aclosing
+from pathlib import Path
+
+from perdure.backend import Backend, new_id
+from perdure.cli.attend import attend
+from perdure.cli.folder import Folder, RunFile
+from perdure.cli.terminal import run_until_signal, say, start_logging
+from perdure.errors import BadInput
+from perdure.planning import Draft, drafted
+from perdure.recipe.resolve import Setting, locate, resolve
+from perdure.workers.connection import Location
+
+
+def run(source: str, settings: list[Setting], output: Path, detach: bool, verbose: bool) -> int:
+    start_logging(verbose)
+    recipe = resolve(source, settings).check()
+    folder = Folder(output)
+    if (earlier := folder.read_if_any()) and not folder.claim():
+        raise folder.busy()
+    location = earlier.location.today() if earlier else Location.find()
+    if detach and not location.address:
+        raise BadInput("--detach needs workers that outlive this command. Set TEMPORAL_ADDRESS.")
+    with drafted(recipe, None) as draft:
+        content = RunFile(
+            run=earlier.run if earlier else new_id(),
+            location=location,
+            source=str(locate(source, Path.cwd())),
+            settings=settings,
+            directory=Path.cwd(),
+            recipe={},
+        )
+        status = run_until_signal(_run(draft, folder, content, earlier is not None, detach))
+    return 1 if status is None else status
+
+
+async def _run(draft: Draft, folder: Folder, content: RunFile, resuming: bool, detach: bool) -> int:
+    async with aclosing(Backend(content.location)) as backend:
+        if resuming:
+            await backend.journal.plan(content.run)
+        try:
+            plan = await backend.plan(content.run, draft)
+        except BadInput as error:
+            raise BadInput(f"{folder.path}: {error}" if resuming else str(error)) from None
+        if not folder.claim() or (not resuming and folder.read_if_any()):
+            raise folder.busy()
+        state = await backend.journal.run(plan.run)
+        await backend.resume(state)
+        if not state.over:
+            await backend.check_model(plan)
+        folder.write(content.model_copy(update={"recipe": plan.recipe.model_dump()}))
+        if draft.recipe.model.url and not plan.queues.private:
+            say("The model's URL is not used: model workers call their own servers.")
+        return await attend(backend, state, folder, stay=not detach)

@@ -1,0 +1,43 @@
+"""A run's figures, in words."""
+
+from perdure.gym.metrics import summary
+from perdure.journal.run import RunState
+from perdure.text import count, one_line
+from perdure.types import EpisodeId
+
+
+def summary_lines(state: RunState) -> list[str]:
+    figures = summary(state)
+    kinds = ("scored", "masked", "unverified", "failed", "running", "pending")
+    counts = [f"{figures[k]:,} {k}" for k in kinds if figures[k] or k in ("scored", "failed")]
+    rows = {"episodes": f"{', '.join(counts)}, of {figures['episodes']:,}"}
+    if figures["scored"]:
+        rows["mean reward"] = (
+            f"{figures['mean_reward']:.3f} (std {figures['std_reward']:.3f}) "
+            f"over {count(figures['scored'], 'scored episode')}"
+        )
+        passes = list(figures["pass_at_k"].items())
+        shown = [(k, v) for k, v in passes if int(k).bit_count() == 1 or k == passes[-1][0]]
+        rows["pass@k"] = ", ".join(f"pass@{k} {share:.3f}" for k, share in shown)
+    if figures["input_tokens"] or figures["output_tokens"]:
+        rows["tokens"] = f"{figures['input_tokens']:,} in, {figures['output_tokens']:,} out"
+    if endings := figures["terminations"]:
+        rows["endings"] = ", ".join(f"{n:,} {one_line(name, 40)}" for name, n in endings.items())
+    if leaks := [slot for slot, result in state.results.items() if result.left_open]:
+        rows["left open"] = (
+            f"{count(len(leaks), 'episode')}, such as {EpisodeId(state.plan.run, *leaks[0])}"
+        )
+    return [f"  {name:<12} {text}" for name, text in rows.items()] + _failure_lines(state)
+
+
+def _failure_lines(state: RunState) -> list[str]:
+    """One line for each kind of failure, with an example."""
+    kinds: dict[str, list[str]] = {}
+    for slot, result in state.results.items():
+        if failure := result.failure:
+            example = f"{EpisodeId(state.plan.run, *slot)}: {failure.cause}"
+            kinds.setdefault(f"{failure.kind} at {failure.step}", []).append(example)
+    return [
+        f"  {'failed':<12} {len(examples):,} {kind}, such as {one_line(examples[0], 500)}"
+        for kind, examples in kinds.items()
+    ]

@@ -1,0 +1,68 @@
+"""Printing, logging and Ctrl-C, for every command."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from perdure.text import printable
+
+T = TypeVar("T")
+
+
+def say(*lines: str) -> None:
+    print(printable("\n".join(lines)), flush=True)
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return (
+        f"{hours}h{minutes:02}m"
+        if hours
+        else f"{minutes}m{seconds:02}s"
+        if minutes
+        else f"{seconds}s"
+    )
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, because the progress bar swaps it to stay below the log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            self.handleError(record)
+
+
+def start_logging(verbose: bool) -> None:
+    handler = _Stderr()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("perdure").setLevel(logging.INFO if verbose else logging.WARNING)
+    # The SDK repeats, with a traceback, each fault that the step has already logged.
+    logging.getLogger("temporalio").setLevel(logging.ERROR)
+
+
+def run_until_signal(work: Coroutine[Any, Any, T]) -> T | None:
+    """Ctrl-C or SIGTERM cancels the work, and the result is None. A second one exits at once."""
+
+    async def main() -> T | None:
+        task = asyncio.create_task(work)
+
+        def stop() -> None:
+            if task.cancelling():
+                os._exit(1)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    # Not asyncio.run, which would wait for every task, even a step that user code keeps alive.
+    return asyncio.new_event_loop().run_until_complete(main())

@@ -1,0 +1,119 @@
+"""The Python client."""
+
+import hashlib
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from perdure.activities.follow import Follower
+from perdure.backend import Backend, new_id
+from perdure.dataset import TaskSource
+from perdure.errors import PerdureError
+from perdure.gym.metrics import summary
+from perdure.journal.run import Command
+from perdure.planning import drafted
+from perdure.recipe.resolve import RecipeSource, Setting, resolve
+from perdure.types import EpisodeId, Json, Outcome
+from perdure.workers.connection import Location
+
+
+@asynccontextmanager
+async def connect(
+    address: str | None = None,
+    *,
+    model_url: str | None = None,
+    home: str | Path | None = None,
+    store: str | None = None,
+) -> AsyncIterator["Client"]:
+    """Connect to the Temporal server at `address` (default: TEMPORAL_ADDRESS), or else run one.
+
+    Without an address the client is self-contained, and its own workers call `model_url`.
+    `home` and `store` default to PERDURE_HOME and PERDURE_STORE.
+    """
+    async with aclosing(Backend(Location.find(address, home, store), model_url)) as backend:
+        yield Client(backend)
+
+
+class Client:
+    """Comes from `perdure.connect()`.
+
+    A recipe is a file's path, a shipped recipe's name, or a mapping with the same keys. A call
+    with an `id` that was used before joins that work, and is refused if its input differs.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._id = new_id()
+
+    async def episode(
+        self, recipe: RecipeSource, task: Mapping[str, Any], *, id: str | None = None
+    ) -> Outcome:
+        """Run one episode to its end. It goes on without the caller if the call is cancelled."""
+        backend = self._backend
+        checked = resolve(recipe, [Setting("repeats", 1, "episode()")]).check()
+        with drafted(checked, [task]) as draft:
+            # Episodes of one recipe share a set of workers, which would cost far more than one.
+            scope = hashlib.sha256(f"{self._id}{checked!r}".encode()).hexdigest()[:12]
+            plan = await backend.plan(new_id() if id is None else id, draft, scope=scope)
+        await backend.serve(plan)
+        temporal = (await backend.connection()).client
+        follower = Follower(temporal, backend.journal, plan, EpisodeId(plan.run, 0, 0), round=0)
+        return await backend.outcome(plan, await follower.result())
+
+    async def run(
+        self, recipe: RecipeSource, tasks: TaskSource | None = None, *, id: str | None = None
+    ) -> "Run":
+        """Start a run on `tasks`: rows, a file's path, or by default the recipe's dataset."""
+        with drafted(resolve(recipe).check(), tasks) as draft:
+            plan = await self._backend.plan(new_id() if id is None else id, draft)
+        state = await self._backend.journal.run(plan.run)
+        await self._backend.resume(state)
+        await self._backend.launch(state)
+        return Run(self._backend, plan.run)
+
+    async def attach(self, id: str) -> "Run":
+        """The run with this id, whoever started it."""
+        await self._backend.journal.plan(id)
+        return Run(self._backend, id)
+
+
+class Run:
+    """A handle on a run. Iterating gives every outcome, past and to come, in the order they end."""
+
+    def __init__(self, backend: Backend, id: str) -> None:
+        self._backend = backend
+        self.id = id
+
+    async def __aiter__(self) -> AsyncIterator[Outcome]:
+        state = await self._backend.journal.run(self.id)
+        await self._backend.launch(state)
+        async for results in self._backend.watch(state):
+            for result in results:
+                yield await self._backend.outcome(state.plan, result)
+        if state.suspect and state.pending and not state.cancelled:
+            raise PerdureError(f"Run {self.id} has halted: {state.suspect.cause}")
+
+    async def summary(self) -> Json:
+        """Counts, mean reward, pass@k and tokens, so far."""
+        return summary(await self._backend.journal.run(self.id))
+
+    async def retry(self) -> None:
+        """Send each failed episode on from the step that failed."""
+        await self._command("retry")
+
+    async def cancel(self) -> None:
+        """Start no more episodes. Those in flight are closed, and fail as `cancelled`."""
+        await self._command("cancel")
+
+    async def pause(self) -> None:
+        """Let the steps in flight finish, and take no others."""
+        await self._command("pause")
+
+    async def unpause(self) -> None:
+        await self._command("unpause")
+
+    async def _command(self, command: Command) -> None:
+        state = await self._backend.journal.run(self.id)
+        await self._backend.journal.command(state, command)
+        await self._backend.launch(state)

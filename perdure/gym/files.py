@@ -1,0 +1,89 @@
+"""NeMo Gym's four output files. The journal is the truth, and they are made from it."""
+
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from perdure.files import replacing
+from perdure.gym.metrics import aggregate_metrics
+from perdure.gym.results import input_row
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.journal.run import Result, RunState, Slot
+from perdure.types import EpisodeId, Outcome
+
+ROLLOUTS = "rollouts.jsonl"
+FAILURES = "rollouts_failures.jsonl"
+INPUTS = "rollouts_materialized_inputs.jsonl"
+METRICS = "rollouts_aggregate_metrics.json"
+NAMES = (ROLLOUTS, FAILURES, INPUTS, METRICS)
+
+
+class GymFiles:
+    def __init__(
+        self, folder: Path, state: RunState, outcome: Callable[[Plan, Result], Awaitable[Outcome]]
+    ) -> None:
+        self._folder, self._state, self._outcome = folder, state, outcome
+        self._scored: set[Slot] = set()
+        self._failed: list[Result] = []
+
+    async def open(self, journal: Journal) -> None:
+        """Keep the rows that are whole and right. `add` supplies the rest."""
+        plan = self._state.plan
+        with replacing(self._folder / INPUTS) as file:
+            for task in range(plan.tasks):
+                row = await journal.row(plan, task)
+                file.writelines(_line(input_row(plan, row, n)) for n in range(plan.recipe.repeats))
+        rollouts = self._folder / ROLLOUTS
+        with replacing(rollouts) as file, suppress(FileNotFoundError), rollouts.open("rb") as old:
+            file.writelines(line for line in old if self._vouch_for(line))
+        (self._folder / FAILURES).write_bytes(b"")
+        self.write_metrics()
+
+    async def add(self, result: Result) -> None:
+        if result.slot in self._scored:
+            return
+        row = (await self._outcome(self._state.plan, result)).row
+        with (self._folder / (FAILURES if result.failure else ROLLOUTS)).open("ab") as file:
+            file.write(_line(row))
+        if result.failure:
+            self._failed.append(result)
+        else:
+            self._scored.add(result.slot)
+
+    async def close(self) -> None:
+        """Leave the files telling one story: that of the log as far as it has been read."""
+        state = self._state
+        if not all(map(state.stands, self._failed)):
+            self._failed = []
+            (self._folder / FAILURES).write_bytes(b"")
+        written = {result.slot for result in self._failed}
+        for result in filter(state.stands, list(state.arrivals)):
+            if not (result.failure and result.slot in written):
+                await self.add(result)
+        self.write_metrics()
+
+    def write_metrics(self) -> None:
+        with replacing(self._folder / METRICS) as file:
+            file.write(json.dumps(aggregate_metrics(self._state), indent=1).encode() + b"\n")
+
+    def _vouch_for(self, line: bytes) -> bool:
+        plan = self._state.plan
+        try:
+            row = json.loads(line)
+            id = EpisodeId.parse(row["perdure"]["episode_id"])
+            result = self._state.results[id.task, id.repeat]
+            found = id.run, row["reward"], row["_ng_rollout_index"]
+        except Exception:  # Whatever is wrong with the line, the journal has a good one.
+            return False
+        right = plan.run, result.reward, plan.rollout_index(result.copy_number, id.repeat)
+        if found != right or result.failure or result.slot in self._scored or line[-2:] != b"}\n":
+            return False
+        self._scored.add(result.slot)
+        return True
+
+
+def _line(row: Any) -> bytes:
+    return json.dumps(row).encode() + b"\n"

@@ -1,0 +1,150 @@
+"""An episode as its verifier, its caller and NeMo Gym's files see it."""
+
+import math
+from copy import deepcopy
+
+from perdure.gym.rows import PARAMS, params_of, prompt_of
+from perdure.journal.episode import Episode
+from perdure.journal.plan import Plan, Row
+from perdure.journal.run import Result
+from perdure.models.request import sampling
+from perdure.types import Failed, Failure, Json, Outcome, Response, Scored, Task
+
+SERVER = "perdure"
+_NO_ANSWER = {
+    "incomplete_reasoning": "The model reasoned, but gave no answer and called no tool.",
+    "empty_output": "The model's reply held nothing.",
+}
+_STAGES = {"seed": "seed", "verify": "verification", "close_resources": "cleanup"}
+_TOKENS = ("input_tokens", "output_tokens", "total_tokens")
+_OUTCOME_KEYS = ("response", "reward", "mask_sample", "failure_kind", "failure_reason", "perdure")
+
+
+def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
+    """The last model response, with every new item as its output and the usage summed."""
+    params, model = params_of(row), plan.recipe.model
+    response: Json = {
+        "id": f"resp_{episode.id}",
+        "object": "response",
+        "created_at": 0,
+        "status": "incomplete",
+        "incomplete_details": None,
+        **episode.details,
+        "model": episode.details.get("model") or model.name or "",
+        "output": list(episode.items),
+        "usage": episode.usage,
+        "parallel_tool_calls": params.get("parallel_tool_calls", True),
+        "tool_choice": params.get("tool_choice", "auto"),
+        "tools": list(episode.tools or ()),
+        **sampling(model, params),
+    }
+    if why := _NO_ANSWER.get(episode.termination or ""):
+        response["status"] = "incomplete"
+        response["metadata"] = {
+            "ng_termination_reason": episode.termination,
+            "ng_termination_message": why,
+        }
+    elif episode.termination in (None, "context_overflow", "agent_time_limit", "history_rejected"):
+        response["status"] = "incomplete"
+    return response
+
+
+def input_row(plan: Plan, row: Row, repeat: int) -> Json:
+    """A line of rollouts_materialized_inputs.jsonl."""
+    given = row.fields.get(PARAMS) or {}
+    resolved = given | sampling(plan.recipe.model, params_of(row.fields))
+    return row.fields | {PARAMS: resolved} | _indices(plan, row, repeat)
+
+
+def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
+    response = response_of(plan, row.fields, episode)
+    # A dataset made from earlier rollouts must not bring their outcomes along.
+    line = {k: v for k, v in row.fields.items() if not k.startswith("_ng_failure")}
+    if episode.observation:
+        prompt = [*prompt_of(row.fields), *episode.observation]
+        line[PARAMS] = params_of(row.fields) | {"input": prompt}
+    if episode.failure:
+        line = {k: v for k, v in line.items() if k not in _OUTCOME_KEYS}
+        line |= _failure_fields(episode.failure, response)
+    else:
+        verdict = episode.verdict
+        line |= (verdict.info if verdict else {}) | {
+            "response": response,
+            "reward": verdict.reward if verdict else None,
+            "mask_sample": bool(verdict and verdict.mask_sample),
+        }
+    line |= _indices(plan, row, episode.id.repeat) | {
+        "_ng_environment_server": SERVER,
+        "_ng_result_type": SERVER,
+        "perdure": _about(episode),
+    }
+    ended = (
+        str(episode.id),
+        _termination(episode),
+        Task(row.fields),
+        Response(response),
+        deepcopy(line),
+    )
+    if failure := episode.failure:
+        return Failed(*ended, failure.step, failure.kind, failure.cause)
+    return Scored(*ended, line["reward"], line["mask_sample"])
+
+
+def result_of(row: Row, episode: Episode, round: int) -> Result:
+    verdict, usage = episode.verdict, episode.usage or {}
+    own = verdict.info if verdict else {}
+    numbers = {k: v for k, v in own.items() if isinstance(v, int | float) and math.isfinite(v)}
+    return Result(
+        slot=(episode.id.task, episode.id.repeat),
+        round=round,
+        index=row.index,
+        copy_number=row.copy_number,
+        termination=_termination(episode),
+        reward=verdict.reward if verdict else None,
+        masked=bool(verdict and verdict.mask_sample),
+        failure=episode.failure,
+        left_open=bool(episode.left_open),
+        numbers=numbers | {k: usage[k] for k in _TOKENS if k in usage} | {"turns": episode.turns},
+    )
+
+
+def _indices(plan: Plan, row: Row, repeat: int) -> Json:
+    rollout = plan.rollout_index(row.copy_number, repeat)
+    return {"_ng_task_index": row.index, "_ng_rollout_index": rollout}
+
+
+def _termination(episode: Episode) -> str:
+    return episode.failure.kind if episode.failure else str(episode.termination)
+
+
+def _failure_fields(failure: Failure, response: Json) -> Json:
+    return {
+        "_ng_failure_class": "environment_server_failed",
+        "_ng_failure_terminal": failure.permanent,
+        "_ng_failure_message": failure.cause,
+        "_ng_failure_stage": _STAGES.get(failure.step, "agent"),
+        "_ng_failure_partial_response": response,
+    }
+
+
+def _about(episode: Episode) -> Json:
+    where_true = {
+        "failure": episode.failure and _brief(episode.failure),
+        "earlier_failures": [_brief(failure) for failure in episode.earlier_failures],
+        "left_open": list(episode.left_open),
+        "amended": list(episode.last.amended if episode.last else ()),
+    }
+    return {
+        "episode_id": str(episode.id),
+        "termination": _termination(episode),
+        "turns": episode.turns,
+        "retries": episode.retries,
+        "rebuilds": episode.rebuilds,
+        "restarts": 0,
+        "seconds": round(episode.seconds, 3),
+        **{key: value for key, value in where_true.items() if value},
+    }
+
+
+def _brief(failure: Failure) -> Json:
+    return {"step": failure.step, "kind": failure.kind, "cause": failure.cause}

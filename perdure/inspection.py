@@ -1,0 +1,112 @@
+"""What a run's episodes are doing now, which only Temporal knows."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.workflow.v1 import PendingActivityInfo
+from temporalio.client import Client, WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.activities.follow import workflow_id
+from perdure.journal.run import RunState
+from perdure.messages import ACTIVITIES
+from perdure.types import EpisodeId
+
+MOST = 500
+"""Episodes are asked about one at a time, so only the oldest so many are."""
+_QUEUED_LONG = 3
+_OUTAGES = ("model_down", "model_busy", "wrong_worker", "journal_unavailable")
+_STEPS = {activity: step for step, activity in ACTIVITIES.items()}
+
+
+@dataclass(frozen=True)
+class InFlight:
+    episode_id: str
+    step: str | None
+    age: float
+    """Seconds since the step was first scheduled."""
+    attempt: int = 0
+    last_error: str | None = None
+    waiting_for: str | None = None
+
+
+async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
+    """The longest in their step come first."""
+    gate = asyncio.Semaphore(16)
+
+    async def ask(id: EpisodeId, round: int) -> InFlight | None:
+        try:
+            async with gate:
+                return await _describe(temporal, state, id, round)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return None
+
+    oldest = islice(state.running.items(), MOST)
+    found = await asyncio.gather(*(ask(EpisodeId(state.plan.run, *s), r) for s, r in oldest))
+    return sorted(filter(None, found), key=lambda episode: -episode.age)
+
+
+def waits_for(state: RunState, episodes: list[InFlight]) -> dict[str, int]:
+    """What the run is waiting for, with the number of episodes that each thing holds up."""
+    reasons = [episode.waiting_for for episode in episodes if episode.waiting_for]
+    if state.paused:
+        return {"`perdure unpause`": len(state.running)}
+    if not episodes and not state.over:
+        return {
+            _worker(state.plan.queues.episodes, model=False): state.plan.episodes
+            - len(state.results)
+        }
+    return {reason: reasons.count(reason) for reason in dict.fromkeys(reasons)}
+
+
+async def _describe(
+    temporal: Client, state: RunState, id: EpisodeId, round: int
+) -> InFlight | None:
+    handle = temporal.get_workflow_handle(workflow_id(id, round))
+    raw, queues = (await handle.describe()).raw_description, state.plan.queues
+    if raw.workflow_execution_info.HasField("close_time"):
+        return None
+    if not raw.pending_activities:
+        since = raw.pending_workflow_task.original_scheduled_time.seconds or time.time()
+        age = time.time() - since
+        waiting = _worker(queues.episodes, model=False) if age > _QUEUED_LONG else None
+        return InFlight(str(id), None, _rounded(age), waiting_for=waiting)
+    pending = raw.pending_activities[0]
+    step, failure = _STEPS[pending.activity_type.name], pending.last_failure
+    age = time.time() - await _first_scheduled(handle, pending)
+    waiting = None
+    if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
+        details = await temporal.data_converter.decode(pending.heartbeat_details.payloads)
+        waiting = details[0].get("stalled") if details else None
+    elif failure.application_failure_info.type in _OUTAGES:
+        waiting = failure.message
+    elif time.time() - pending.scheduled_time.seconds > _QUEUED_LONG:
+        waiting = _worker(
+            queues.model if step == "model" else queues.episodes, model=step == "model"
+        )
+    return InFlight(str(id), step, _rounded(age), pending.attempt, failure.message or None, waiting)
+
+
+async def _first_scheduled(handle: WorkflowHandle[Any, Any], pending: PendingActivityInfo) -> float:
+    """A retry moves the time that `describe` gives, so then it is looked up in the history."""
+    when = pending.scheduled_time
+    if pending.attempt > 1:
+        async for event in handle.fetch_history_events():
+            if event.HasField("activity_task_scheduled_event_attributes"):
+                when = event.event_time
+    return when.ToMilliseconds() / 1000
+
+
+def _worker(queue: str, *, model: bool) -> str:
+    free = "a free slot and a server that answers" if model else "a free slot"
+    return f"a worker on {queue} that has {free}"
+
+
+def _rounded(seconds: float) -> float:
+    return round(max(seconds, 0), 1)

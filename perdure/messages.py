@@ -1,0 +1,88 @@
+"""All that passes through Temporal: positions, digests and short previews, never a transcript."""
+
+from typing import Literal
+
+from perdure.journal.plan import Queues
+from perdure.recipe.schema import Limits
+from perdure.types import Failure, StepName, Value
+
+EPISODE_WORKFLOW = "Episode"
+RUN_WORKFLOW = "Run"
+DISPATCH = "dispatch"
+ACTIVITIES: dict[StepName, str] = {
+    "seed": "seed_resources",
+    "open_agent": "open_agent",
+    "model": "call_model",
+    "tool": "call_tool",
+    "close_agent": "close_agent",
+    "verify": "verify",
+    "close_resources": "close_resources",
+    "outcome": "record_outcome",
+}
+
+
+def closing_due(step: StepName, due: StepName | None) -> bool:
+    """Whether the closing step `step` is still ahead of an episode that has reached `due`."""
+    order = list(ACTIVITIES)
+    return due is not None and order.index(due) <= order.index(step)
+
+
+class Progress(Value):
+    """Where an episode stands. Every step returns one."""
+
+    preview: str = ""
+    due: StepName | None = "seed"
+    next_tool: str | None = None
+    position: int = 0
+    digest: str = ""
+    round: int = 0
+    turns: int = 0
+    seconds: float = 0
+    agent_seconds: float = 0
+    termination: str | None = None
+    reward: float | None = None
+    masked: bool = False
+    failure: Failure | None = None
+
+
+class Budget(Value):
+    """How long a step may take, and whose limit that is."""
+
+    seconds: float
+    limit: Literal["episode", "agent", "seed", "model", "tool", "verify", "cleanup"]
+
+
+class Step(Value):
+    """The input of every episode activity."""
+
+    episode: str
+    name: StepName
+    position: int
+    digest: str
+    round: int
+    revision: int
+    budget: Budget
+    tries: int
+    failure: Failure | None = None
+    """For a closing step: why the episode is being closed early."""
+
+
+class Start(Value):
+    """The input of an episode workflow. It goes on from `progress`, wherever that is."""
+
+    episode: str
+    revision: int
+    queues: Queues
+    limits: Limits
+    heartbeat: float
+    progress: Progress
+    paused: bool = False
+
+
+class Job(Value):
+    """The input of a run workflow and of its dispatcher."""
+
+    run: str
+    queue: str
+    heartbeat: float
+    cancel: bool = False

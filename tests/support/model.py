@@ -1,0 +1,145 @@
+"""A scripted OpenAI-compatible server, which writes down every request that it gets."""
+
+import asyncio
+import inspect
+import json
+import re
+import threading
+from dataclasses import dataclass
+
+from aiohttp import web
+
+
+def says(text, finish="stop", **fields):
+    return _completion({"content": text, **fields}, finish)
+
+
+def calls(*wanted, finish="tool_calls", **fields):
+    """Each call is a name and its arguments, as a mapping or as raw text."""
+    tool_calls = [
+        {
+            "id": f"c{n}",
+            "type": "function",
+            "function": {"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)},
+        }
+        for n, (name, a) in enumerate(wanted)
+    ]
+    return _completion({"content": None, "tool_calls": tool_calls, **fields}, finish)
+
+
+def error(status, message, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return web.json_response({"error": {"message": message}}, status=status, headers=headers)
+
+
+def _completion(message, finish):
+    return {
+        "id": "chat",
+        "model": "scripted",
+        "created": 1,
+        "choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish}],
+        "usage": {"prompt_tokens": 10, "completion_tokens": 3, "total_tokens": 13},
+    }
+
+
+@dataclass
+class Request:
+    body: dict
+    headers: dict
+    http: web.Request
+    answered: bool = False
+
+    @property
+    def history(self):
+        return self.body.get("messages") or self.body["input"]
+
+    @property
+    def prompt(self):
+        return next(item["content"] for item in self.history if item.get("role") == "user")
+
+    @property
+    def results(self):
+        """The tool results so far."""
+        tools = [m["content"] for m in self.history if m.get("role") == "tool"]
+        return tools or [item["output"] for item in self.history if "output" in item]
+
+    @property
+    def key(self):
+        return self.prompt, len(self.results)
+
+
+def follows_the_prompt(request):
+    """Add each number in the prompt, read the counter, and say what it reads."""
+    numbers = re.findall(r"(?<![\w#-])-?\d+", request.prompt)
+    done = len(request.results)
+    if done < len(numbers):
+        return calls(("increment_counter", {"count": int(numbers[done])}))
+    if done == len(numbers):
+        return calls(("get_counter_value", {}))
+    return says(f"It reads {request.results[-1]}")
+
+
+def in_turn(*replies):
+    """The same replies for every episode, one for each turn."""
+    return lambda request: replies[sum(m.get("role") == "assistant" for m in request.history)]
+
+
+class ScriptedModel:
+    """`script` takes a Request and returns a JSON body or an aiohttp response. It may be async."""
+
+    def __init__(self, script=follows_the_prompt):
+        self.script = script
+        self.models = ["scripted"]
+        self.requests = []
+        self.port = 0
+        self._runner = None
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}/v1"
+
+    def start(self, port=None):
+        """On the port that it last had, unless told another. 0 is any free one."""
+        self._run(self._start(self.port if port is None else port))
+        return self
+
+    def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            self._run(runner.cleanup())
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self, work):
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _start(self, port):
+        app = web.Application(client_max_size=2**28)
+        app.router.add_get("/v1/models", self._list)
+        app.router.add_post("/v1/{route:chat/completions|responses}", self._answer)
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", port, backlog=2048).start()
+        self.port = self._runner.addresses[0][1]
+
+    async def _list(self, _):
+        return web.json_response({"data": [{"id": name} for name in self.models]})
+
+    async def _answer(self, http):
+        request = Request(await http.json(), dict(http.headers), http)
+        self.requests.append(request)
+        reply = self.script(request)
+        reply = await reply if inspect.isawaitable(reply) else reply
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        request.answered = True
+        return web.json_response(reply)

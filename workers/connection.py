@@ -1,0 +1,141 @@
+"""Finding Temporal and the journal, and making a namespace ready for episodes."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import (
+    AddSearchAttributesRequest,
+    ListSearchAttributesRequest,
+)
+from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
+from temporalio.client import Client
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.envconfig import ClientConfig
+from temporalio.runtime import Runtime, TelemetryConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure import attributes
+from perdure.errors import BadInput
+from perdure.journal.store import open_store
+from perdure.types import Value
+from perdure.workers.embedded import Embedded, Ports
+
+RETENTION = timedelta(days=30)
+
+
+class Location(Value):
+    """Where a run's state is."""
+
+    store: str
+    home: Path
+    address: str | None = None
+    """None for the home's own Temporal server."""
+    namespace: str = "default"
+
+    @classmethod
+    def find(
+        cls, address: str | None = None, home: str | Path | None = None, store: str | None = None
+    ) -> Self:
+        """Whatever is not given comes from the environment."""
+        folder = Path(home or os.environ.get("PERDURE_HOME") or ".perdure").expanduser().resolve()
+        store = store or os.environ.get("PERDURE_STORE") or str(folder / "journal")
+        settings = _settings()
+        address = address or settings.get("target_host")
+        namespace = (address and settings.get("namespace")) or "default"
+        return cls(store=open_store(store).url, home=folder, address=address, namespace=namespace)
+
+    def today(self) -> Self:
+        """A stored location, with Temporal's address taken from the environment if it has one."""
+        moved = self.address and _settings().get("target_host")
+        return self.model_copy(update={"address": moved}) if moved else self
+
+
+class Connection(NamedTuple):
+    client: Client
+    ui_url: str | None
+
+
+@asynccontextmanager
+async def connected(location: Location, wanted: Ports | None = None) -> AsyncIterator[Connection]:
+    async with AsyncExitStack() as stack:
+        if location.address:
+            client = await dial(location, location.address)
+            await _register_attributes(client)
+            yield Connection(client, None)
+        else:
+            ports = await stack.enter_async_context(Embedded(location.home).use(wanted))
+            yield Connection(await _when_ready(location, ports), ports.ui_url)
+
+
+async def dial(location: Location, address: str) -> Client:
+    settings = _settings() if location.address else {}
+    settings |= {"target_host": address, "namespace": location.namespace, "runtime": _runtime()}
+    try:
+        async with asyncio.timeout(10):
+            return await Client.connect(**settings, data_converter=pydantic_data_converter)
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        raise BadInput(
+            f"Temporal at {address} does not answer. Start it (`perdure up`), or correct or unset "
+            f"TEMPORAL_ADDRESS. The client says: {str(error)[:300] or 'timed out'}"
+        ) from None
+
+
+@cache
+def _runtime() -> Runtime:
+    """The SDK's core logs each call that meets a restarting server, though it retries them all."""
+    return Runtime(telemetry=TelemetryConfig(logging=None))
+
+
+def _settings() -> dict[str, Any]:
+    try:
+        return dict(ClientConfig.load_client_connect_config())
+    except Exception as error:
+        raise BadInput(f"Temporal's client settings cannot be read: {error}") from None
+
+
+async def _when_ready(location: Location, ports: Ports) -> Client:
+    """The port opens a moment before the server takes calls."""
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            client = await dial(location, ports.address)
+            if await _register_attributes(client):
+                update = UpdateNamespaceRequest(namespace=client.namespace)
+                update.config.workflow_execution_retention_ttl.FromTimedelta(RETENTION)
+                await client.workflow_service.update_namespace(update)
+            return client
+        except (BadInput, RPCError):
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.05)
+
+
+async def _register_attributes(client: Client) -> bool:
+    """True if any was missing."""
+    service, namespace = client.operator_service, client.namespace
+    try:
+        known = await service.list_search_attributes(
+            ListSearchAttributesRequest(namespace=namespace)
+        )
+        missing = {
+            key.name: IndexedValueType.ValueType(key.indexed_value_type)
+            for key in attributes.ALL
+            if key.name not in known.custom_attributes
+        }
+        if missing:
+            request = AddSearchAttributesRequest(namespace=namespace, search_attributes=missing)
+            await service.add_search_attributes(request)
+        return bool(missing)
+    except RPCError as error:
+        # A managed service keeps this for its operators, who will have added them by hand.
+        if error.status in (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED):
+            return False
+        raise BadInput(f"Temporal's namespace {namespace!r} cannot be used: {error}") from None

@@ -1,0 +1,75 @@
+"""The model worker: it sits beside one server, and its slots are that server's batch size."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from temporalio.client import Client
+from temporalio.worker import (
+    CustomSlotSupplier,
+    FixedSizeSlotSupplier,
+    SlotMarkUsedContext,
+    SlotPermit,
+    SlotReleaseContext,
+    SlotReserveContext,
+    Worker,
+    WorkerTuner,
+)
+
+from perdure.activities.model import ModelStep
+from perdure.journal.journal import Journal
+from perdure.models.server import ModelServer
+from perdure.workers.serving import PROMPT_HEARTBEATS, serving
+
+
+@asynccontextmanager
+async def model_worker(
+    temporal: Client, journal: Journal, server: ModelServer, queue: str, slots: int
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    unused = FixedSizeSlotSupplier(2)
+    worker = Worker(
+        temporal,
+        task_queue=queue,
+        activities=[ModelStep(journal, server).call],
+        tuner=WorkerTuner.create_composite(
+            activity_supplier=_SlotsWhileUp(server.up, slots),
+            workflow_supplier=unused,
+            local_activity_supplier=unused,
+            nexus_supplier=unused,
+        ),
+        **PROMPT_HEARTBEATS,
+    )
+    watching = asyncio.create_task(server.watch())
+    try:
+        async with serving(worker) as tasks:
+            yield tasks
+    finally:
+        watching.cancel()
+
+
+class _SlotsWhileUp(CustomSlotSupplier):
+    """No slot means no poll: while the server is down, calls stay on the queue for others."""
+
+    def __init__(self, up: asyncio.Event, slots: int) -> None:
+        self._up, self._free = up, asyncio.Semaphore(slots)
+        self._loop = asyncio.get_running_loop()
+
+    async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
+        await self._free.acquire()
+        try:
+            await self._up.wait()
+        except asyncio.CancelledError:
+            self._free.release()
+            raise
+        return SlotPermit()
+
+    def try_reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit | None:
+        return None
+
+    def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
+        pass
+
+    def release_slot(self, ctx: SlotReleaseContext) -> None:
+        # Called on one of the SDK's own threads, perhaps after the loop has ended.
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._free.release)

@@ -1,0 +1,105 @@
+"""The workers that a self-contained client runs for itself."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack, suppress
+
+from temporalio.client import Client
+
+from perdure.environments.catalog import Catalog, load
+from perdure.errors import BadInput, PerdureError, Unavailable
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.models.server import ModelServer
+from perdure.models.url import check_url
+from perdure.planning import code_changed
+from perdure.recipe.schema import Recipe
+from perdure.workers.episodes import episode_worker
+from perdure.workers.model import model_worker
+
+
+class OwnWorkers:
+    def __init__(self, journal: Journal, model_url: str | None) -> None:
+        self.catalog = Catalog()
+        self._journal, self._model_url = journal, model_url
+        self._servers: dict[str, ModelServer] = {}
+        self._running: dict[str, tuple[AsyncExitStack, list[asyncio.Task[None]]]] = {}
+
+    async def pin_model(self, recipe: Recipe, old: Plan | None) -> Recipe:
+        """Fill in the model's URL, and its name if the server has just one."""
+        url, name = self._url(recipe, old), recipe.model.name
+        if old is None:
+            models = (await self.reach(url)).models
+            if len(models) > 1 and not name:
+                raise BadInput(
+                    f"{url} has {len(models)} models, such as {', '.join(models[:5])}. "
+                    "Name one with --model, or with model.name in the recipe."
+                )
+            name = name or next(iter(models), None)
+        elif not name and (name := old.recipe.model.name):
+            # A finished run needs no model, so a server that has gone is no error here.
+            with suppress(BadInput):
+                models = (await self.reach(url)).models
+                name = models[0] if len(models) == 1 else name
+        model = recipe.model.model_copy(update={"name": name, "url": url})
+        return recipe.model_copy(update={"model": model})
+
+    async def reach(self, url: str) -> ModelServer:
+        if not (server := self._server(url)).up.is_set():
+            try:
+                await server.check()
+            except Unavailable as down:
+                raise BadInput(f"{down} Start it, or give the right URL.") from None
+        return server
+
+    def serves(self, plan: Plan) -> bool:
+        return plan.queues.episodes in self._running
+
+    async def start(self, temporal: Client, plan: Plan, *, model: bool) -> None:
+        queues, slots, journal = plan.queues, plan.recipe.concurrency, self._journal
+        if not self.catalog.has(plan.recipe.environment.type, plan.code):
+            if (code := load(plan.recipe.environment.type)).digest != plan.code:
+                raise code_changed(plan)
+            self.catalog.add(code)
+        if queues.episodes not in self._running:
+            stack, tasks = self._running[queues.episodes] = AsyncExitStack(), []
+            worker = episode_worker(temporal, journal, self.catalog, queues, slots)
+            tasks += await stack.enter_async_context(worker)
+        if model and queues.model not in self._running:
+            server = self._server(self._url(plan.recipe, None))
+            stack, tasks = self._running[queues.model] = AsyncExitStack(), []
+            worker = model_worker(temporal, journal, server, queues.model, slots)
+            tasks += await stack.enter_async_context(worker)
+
+    def check(self) -> None:
+        for queue, (_, tasks) in self._running.items():
+            if dead := next((task for task in tasks if task.done()), None):
+                raise PerdureError(f"The worker on {queue} stopped: {dead.exception()}")
+
+    async def stop(self, plan: Plan) -> None:
+        await self._stop([plan.queues.episodes, plan.queues.model])
+
+    async def aclose(self) -> None:
+        await self._stop(list(self._running))
+        await asyncio.gather(*(server.aclose() for server in self._servers.values()))
+
+    async def _stop(self, queues: list[str]) -> None:
+        stacks = [self._running.pop(queue)[0] for queue in queues if queue in self._running]
+        await asyncio.gather(*(stack.aclose() for stack in stacks))
+
+    def _server(self, url: str) -> ModelServer:
+        if url not in self._servers:
+            self._servers[url] = ModelServer(url)
+        return self._servers[url]
+
+    def _url(self, recipe: Recipe, old: Plan | None) -> str:
+        url = self._model_url or recipe.model.url or os.environ.get("OPENAI_BASE_URL")
+        if not (url := url or (old.recipe.model.url if old else None)):
+            raise BadInput(
+                "There is no model to call. Give its URL (--model-url, model.url in the recipe or "
+                "OPENAI_BASE_URL), or set TEMPORAL_ADDRESS to use workers that run elsewhere."
+            )
+        try:
+            return check_url(url)
+        except ValueError as error:
+            raise BadInput(f"The model URL: {error}.") from None

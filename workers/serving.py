@@ -1,0 +1,25 @@
+"""What both kinds of worker share."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+from temporalio.worker import Worker
+
+# Steps pace their own heartbeats. Left alone, the SDK holds each back for 80% of the timeout.
+PROMPT_HEARTBEATS: dict[str, Any] = {"max_heartbeat_throttle_interval": timedelta(seconds=0.5)}
+_STOP_SECONDS = 3
+
+
+@asynccontextmanager
+async def serving(*workers: Worker) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Run workers in the background. A task that ends early holds a worker's fatal error."""
+    tasks = [asyncio.create_task(worker.run()) for worker in workers]
+    try:
+        yield tasks
+    finally:
+        stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
+        # A worker that cannot reach Temporal never says goodbye, and loses nothing by that.
+        await asyncio.wait(stopping, timeout=_STOP_SECONDS)

@@ -1,0 +1,55 @@
+"""An episode: the order of its steps.
+
+    seed → open agent → (model call → tool call*)* → close agent → verify → close resources
+
+Each step is an activity that retries alone and writes one record to the journal. A step that is
+already behind the episode does nothing, so the same lines begin, continue and retry an episode.
+"""
+
+import asyncio
+
+from temporalio import workflow
+from temporalio.exceptions import ActivityError
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.messages import EPISODE_WORKFLOW, Progress, Start
+
+from perdure.workflows.steps import Steps, despite_cancellation
+
+
+@workflow.defn(name=EPISODE_WORKFLOW)
+class EpisodeWorkflow:
+    @workflow.init
+    def __init__(self, start: Start) -> None:
+        self.steps = Steps(start)
+
+    @workflow.run
+    async def run(self, start: Start) -> Progress:
+        try:
+            await self.play()
+        except (ActivityError, asyncio.CancelledError) as error:
+            self.steps.fail(error)
+        await despite_cancellation(self.close())
+        return self.steps.conclude()
+
+    async def play(self) -> None:
+        steps = self.steps
+        await steps.take("seed")
+        await steps.take("open_agent")
+        while steps.due in ("model", "tool"):
+            await steps.take("model")
+            while steps.due == "tool":
+                await steps.take("tool")
+        await steps.take("close_agent")
+        await steps.take("verify")
+
+    async def close(self) -> None:
+        """Every path ends here. The agent is still open only if its turn was cut short."""
+        await self.steps.close("close_agent")
+        await self.steps.close("close_resources")
+        await self.steps.close("outcome")
+
+    @workflow.signal
+    def set_paused(self, paused: bool) -> None:
+        """A paused episode finishes its step in flight and takes no other."""
+        self.steps.paused = paused

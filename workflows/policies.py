@@ -1,0 +1,51 @@
+"""Each step's time limit and retries, in one place."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal
+
+from temporalio.common import RetryPolicy
+
+from perdure.messages import Budget, Progress
+from perdure.recipe.schema import Limits
+from perdure.types import StepName
+
+
+@dataclass(frozen=True)
+class Policy:
+    limit: Literal["seed", "model", "tool", "verify", "cleanup"]
+    tries: int
+    """How many transient faults end the step. Outages and lost workers do not count."""
+    first_wait: float = 0.25
+    longest_wait: float = 4
+
+    @property
+    def retry(self) -> RetryPolicy:
+        # No maximum here: Temporal cannot tell a fault from an outage, so the activity counts.
+        return RetryPolicy(
+            initial_interval=timedelta(seconds=self.first_wait),
+            maximum_interval=timedelta(seconds=self.longest_wait),
+        )
+
+
+POLICIES: dict[StepName, Policy] = {
+    "seed": Policy("seed", tries=3),
+    "open_agent": Policy("seed", tries=3),
+    "model": Policy("model", tries=6, first_wait=0.5, longest_wait=15),
+    "tool": Policy("tool", tries=3),
+    "close_agent": Policy("cleanup", tries=3),
+    "verify": Policy("verify", tries=3),
+    "close_resources": Policy("cleanup", tries=3),
+    "outcome": Policy("cleanup", tries=10),
+}
+
+
+def budget(step: StepName, limits: Limits, used: Progress) -> Budget:
+    """The tightest limit on the step. Clean-up is outside the episode's, so it always happens."""
+    own = POLICIES[step].limit
+    budgets = [Budget(seconds=getattr(limits, own), limit=own)]
+    if own != "cleanup":
+        budgets.append(Budget(seconds=limits.episode - used.seconds, limit="episode"))
+    if step in ("model", "tool") and limits.agent:
+        budgets.insert(0, Budget(seconds=limits.agent - used.agent_seconds, limit="agent"))
+    return min(budgets, key=lambda budget: budget.seconds)

@@ -9,7 +9,7 @@ from perdure.errors import Fault, Permanent
 from perdure.journal.episode import Episode, Record
 from perdure.journal.journal import Journal
 from perdure.messages import ACTIVITIES, Progress, Step
-from perdure.models.faults import OVERFLOW
+from perdure.models.faults import OVERFLOW, UNPARSEABLE
 from perdure.models.request import APIS, body_for
 from perdure.models.server import ModelServer
 from perdure.text import parse_json
@@ -49,12 +49,12 @@ class ModelStep:
 
 def _agents_doing(fault: Fault, episode: Episode) -> str | None:
     """A refusal of what the agent itself wrote ends its turn, and earns it no second sample."""
-    if fault.kind == OVERFLOW and episode.turns:
-        return OVERFLOW
+    if fault.kind == UNPARSEABLE or (fault.kind == OVERFLOW and episode.turns):
+        return fault.kind
     message = str(fault).partition(" answered ")[2]
     if fault.kind in ("model_rejected", "model_error") and _ABOUT_ARGUMENTS.search(message):
-        calls = (item for item in episode.items if item["type"] == "function_call")
-        if not all(_is_object(call["arguments"]) for call in calls):
+        # Only the last turn's calls: the server has already accepted the earlier ones.
+        if not all(_is_object(call.arguments) for call in episode.calls):
             return "history_rejected"
     return None
 

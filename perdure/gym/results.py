@@ -15,6 +15,13 @@ _NO_ANSWER = {
     "incomplete_reasoning": "The model reasoned, but gave no answer and called no tool.",
     "empty_output": "The model's reply held nothing.",
 }
+_NO_LAST_REPLY = (
+    None,
+    "agent_time_limit",
+    "context_overflow",
+    "history_rejected",
+    "unparseable_reply",
+)
 _STAGES = {"seed": "seed", "verify": "verification", "close_resources": "cleanup"}
 _TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 _OUTCOME_KEYS = ("response", "reward", "mask_sample", "failure_kind", "failure_reason", "perdure")
@@ -44,7 +51,7 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
             "ng_termination_reason": episode.termination,
             "ng_termination_message": why,
         }
-    elif episode.termination in (None, "context_overflow", "agent_time_limit", "history_rejected"):
+    elif episode.termination in _NO_LAST_REPLY:
         response["status"] = "incomplete"
     return response
 

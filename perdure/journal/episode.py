@@ -66,6 +66,8 @@ class Episode:
     items: tuple[Json, ...] = ()
     environment: Json = field(default_factory=dict)
     agent: Json = field(default_factory=dict)
+    calls: tuple[ToolCall, ...] = ()
+    """The tool calls of the last turn, and those of them that have yet to run."""
     pending: tuple[ToolCall, ...] = ()
     details: Json = field(default_factory=dict)
     usage: Json | None = None
@@ -105,6 +107,7 @@ class Episode:
             items=was.items + record.items,
             environment=patched(was.environment, record.environment),
             agent=was.agent if record.agent is None else record.agent,
+            calls=record.calls or was.calls,
             pending=was._pending_after(record),
             termination=record.termination or was.termination,
             verdict=verdict,

@@ -12,6 +12,7 @@ from perdure.journal.run import REFUSED
 from perdure.text import one_line, redact
 
 OVERFLOW = "context_overflow"
+UNPARSEABLE = "unparseable_reply"
 MAX_WAIT = 120
 
 # As vLLM, SGLang, llama.cpp, TGI, OpenAI and others put it.
@@ -21,6 +22,8 @@ _CONTEXT_FULL = re.compile(
     r"|`inputs` tokens \+ `max_new_tokens`|max_tokens must be at least 1, got -",
     re.IGNORECASE,
 )
+# llama.cpp, Ollama and Groq answer with an error when the model writes a malformed tool call.
+_MODEL_MISWROTE = re.compile("Failed to parse input at pos|error parsing tool call|tool_use_failed")
 _HITS_EVERY_CALL = re.compile(
     r"enable-auto-tool-choice|tool-call-parser|requires --jinja|does not support tools"
     r"|insufficient_quota|model_not_found|invalid model|not a valid model|invalid_api_key"
@@ -32,6 +35,8 @@ _HITS_EVERY_CALL = re.compile(
 def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault:
     cause = f"{url} answered {status}: {one_line(redact(_message(body)), 1000)}"
     said = body[:4000]
+    if _MODEL_MISWROTE.search(said):
+        return Permanent(UNPARSEABLE, cause)
     if status in (401, 402, 403, 404, 405) or status < 400 or _HITS_EVERY_CALL.search(said):
         return Permanent(REFUSED, cause)
     if status == 429:

@@ -39,7 +39,7 @@ def parse_duration(value: Any) -> float:
 def format_duration(seconds: float) -> str:
     """The shortest exact spelling."""
     unit, size = next(((u, s) for u, s in (("h", 3600), ("m", 60)) if seconds % s == 0), ("s", 1))
-    return f"{seconds / size:g}{unit}"
+    return f"{seconds / size:.15g}{unit}"
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]

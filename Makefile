@@ -1,0 +1,27 @@
+# `make demo` and `make test` install what they need into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/$(if $(MODEL_URL),core,demo).stamp
+	@$(BIN)/python -m deploy.demo
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -q -n 3 --ignore tests/crash
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Perdure needs Python 3.11 or later. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+
+EXTRAS_demo := [demo]
+EXTRAS_dev := [demo,dev]
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(EXTRAS_$*)'
+	@touch $@

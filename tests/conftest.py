@@ -1,0 +1,67 @@
+import os
+import random
+
+import pytest
+from hypothesis import settings
+
+import perdure
+from tests.support.model import ScriptedModel
+from tests.support.processes import SETTINGS, Shell
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(SETTINGS)]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def ports():
+    return _ports()
+
+
+def _ports():
+    """Flags that keep `perdure up` off the ports where a developer's own server would be."""
+    port, ui_port = random.sample(range(12000, 19000), 2)
+    return "--port", port, "--ui-port", ui_port
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """A home whose Temporal server stays up, so that each test joins it rather than starts one."""
+    with Shell(tmp_path_factory.mktemp("home")) as shell:
+        shell.up(*_ports())
+        yield shell.folder / ".perdure"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+async def client(home, model):
+    async with perdure.connect(home=home, model_url=model.url) as client:
+        yield client
+
+
+@pytest.fixture
+async def temporal(client):
+    return (await client._backend.connection()).client
+
+
+@pytest.fixture
+def shell(tmp_path, home):
+    with Shell(tmp_path, PERDURE_HOME=str(home)) as shell:
+        yield shell
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """A shell with a home of its own, where no server runs yet."""
+    with Shell(tmp_path) as shell:
+        yield shell

@@ -1,0 +1,95 @@
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+
+from perdure.errors import DamagedJournal
+from perdure.journal.delta import diff, patched
+from perdure.journal.envelope import NewerFormat
+from perdure.journal.episode import Episode, Record
+from perdure.journal.journal import Journal
+from perdure.journal.store import FolderStore
+from perdure.types import EpisodeId, Failure, Verdict
+from tests.support.values import json_values
+
+ID = EpisodeId("run", 0, 0)
+
+
+def seed(n=0):
+    return Record(step="seed", environment={"set": {"n": n}})
+
+
+async def test_of_many_writers_one_wins_and_all_get_its_record(tmp_path):
+    writers = (Journal(FolderStore(tmp_path)).append(Episode(ID), seed(n)) for n in range(20))
+    episodes = await asyncio.gather(*writers)
+
+    assert len({episode.environment["n"] for episode in episodes}) == 1
+    assert [path.name for path in (tmp_path / "run/episodes/0.0").iterdir()] == ["000000"]
+
+
+async def test_a_record_is_synced_before_it_is_named_and_its_name_after(tmp_path, monkeypatch):
+    named_at_sync = []
+    monkeypatch.setattr("os.fsync", lambda _: named_at_sync.append((tmp_path / "key").exists()))
+    await FolderStore(tmp_path).create("key", b"data")
+
+    assert named_at_sync == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        (lambda data: data.replace(b'"n":0', b'"n":1'), DamagedJournal),
+        (lambda data: data[:-5], DamagedJournal),
+        (lambda data: b"", DamagedJournal),
+        (lambda data: data.replace(b'"format": 1', b'"format": 2'), NewerFormat),
+    ],
+)
+async def test_a_changed_or_newer_record_is_refused_by_name(tmp_path, damage, error):
+    await Journal(FolderStore(tmp_path)).append(Episode(ID), seed())
+    path = tmp_path / "run/episodes/0.0/000000"
+    path.write_bytes(damage(path.read_bytes()))
+
+    with pytest.raises(error, match="run/episodes/0.0/000000"):
+        await Journal(FolderStore(tmp_path)).episode(ID)
+
+
+async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
+    journal = Journal(FolderStore(tmp_path))
+    episode = await journal.append(Episode(ID), seed())
+
+    journal.vouch(episode, 1, episode.digest)
+    for position, digest in ((2, episode.digest), (1, "another")):
+        with pytest.raises(DamagedJournal, match="missing or was replaced"):
+            journal.vouch(episode, position, digest)
+
+
+def test_a_failure_after_the_verdict_leaves_the_score():
+    late = Failure(step="verify", kind="cancelled", cause="late")
+    episode = Episode(ID).after(Record(step="verify", verdict=Verdict(0.5)), "", 0)
+    for step in ("close_resources", "outcome"):
+        episode = episode.after(Record(step=step, failure=late), "", 0)
+
+    assert (episode.verdict.reward, episode.failure, episode.due) == (0.5, None, None)
+
+
+@given(json_values, json_values)
+def test_a_delta_gives_exactly_the_new_value_and_leaves_the_old(old, new):
+    before = json.dumps(old)
+
+    assert json.dumps(patched(old, diff(old, new))) == json.dumps(new)
+    assert json.dumps(old) == before
+
+
+def test_a_delta_holds_only_what_grew():
+    old = {"log": ["a" * 1000], "text": "b" * 1000, "files": {"x": "c" * 1000}, "n": [1]}
+    new = {"log": [*old["log"], "d"], "text": old["text"] + "e", "files": old["files"] | {"y": 1}}
+
+    assert diff(old, new | {"n": [True]}) == {
+        "keys": {
+            "log": {"append": ["d"]},
+            "text": {"append": "e"},
+            "files": {"keys": {"y": {"set": 1}}},
+            "n": {"set": [True]},
+        }
+    }

@@ -1,0 +1,104 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from perdure.models import chat
+from tests.support.model import calls, says
+
+
+def sent_back(body):
+    answer = chat.decode(body, "1")
+    [message] = chat.encode({"input": list(answer.items)}, answer.reply.reasoning_field)["messages"]
+    return message
+
+
+words = st.text(min_size=1).filter(str.strip)
+
+
+@given(
+    text=st.none() | words,
+    thought=st.fixed_dictionaries({})
+    | st.dictionaries(st.sampled_from(["reasoning", "reasoning_content"]), words, max_size=1),
+    wanted=st.lists(st.tuples(st.text(), st.text()), min_size=1, max_size=3),
+)
+def test_a_reply_goes_back_to_the_server_as_it_came(text, thought, wanted):
+    body = calls(*wanted, content=text, **thought)
+
+    assert sent_back(body) == body["choices"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "back"),
+    [
+        (says("a", reasoning="r"), {"content": "a", "reasoning": "r"}),
+        (
+            says("a", reasoning="r", reasoning_content="r"),
+            {"content": "a", "reasoning_content": "r"},
+        ),
+        (says("a", reasoning="r", reasoning_content=None), {"content": "a", "reasoning": "r"}),
+        (says("<think>\nr\n</think>\n\na"), {"content": "<think>\nr\n</think>\n\na"}),
+    ],
+)
+def test_r23_reasoning_goes_back_once_under_the_servers_own_name(reply, back):
+    assert [item["type"] for item in chat.decode(reply, "1").items] == ["reasoning", "message"]
+    assert sent_back(reply) == {"role": "assistant", **back}
+
+
+@pytest.mark.parametrize(
+    ("reply", "kinds"),
+    [
+        (says(None), ["message"]),
+        (says("\n\n", reasoning="r"), ["reasoning"]),
+        (says("<think>never closed", "length"), ["reasoning"]),
+        (says("I write <think> in prose"), ["message"]),
+        (says([{"type": "text", "text": "parts"}], tool_calls=None), ["message"]),
+    ],
+)
+def test_odd_replies_become_the_right_items(reply, kinds):
+    assert [item["type"] for item in chat.decode(reply, "1").items] == kinds
+
+
+def test_a_call_without_an_id_or_with_parsed_arguments_is_made_whole():
+    reply = says(None, tool_calls=[{"function": {"name": "f", "arguments": {"a": 1}}}])
+
+    assert chat.decode(reply, "4").items == (
+        {"type": "function_call", "call_id": "call_4_0", "name": "f", "arguments": '{"a": 1}'},
+    )
+
+
+def test_request_fields_take_their_chat_names():
+    request = {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "developer", "content": "Be kind."},
+            {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
+        ],
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "json_schema", "name": "n", "schema": {}}},
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "truncation": "disabled",
+        "include": [],
+    }
+
+    assert chat.encode(request, None) == {
+        "messages": [
+            {"role": "system", "content": "Be brief.\n\nBe kind."},
+            {"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        ],
+        "reasoning_effort": "low",
+        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}},
+    }
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"previous_response_id": "r"},
+        {"input": [{"type": "mcp_call"}]},
+        {"tools": [{"type": "web_search"}]},
+    ],
+)
+def test_what_chat_cannot_carry_is_refused_with_the_cure(request_):
+    with pytest.raises(ValueError, match="set model.api to responses"):
+        chat.encode(request_, None)

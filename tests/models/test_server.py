@@ -1,0 +1,112 @@
+import time
+from contextlib import aclosing
+from email.utils import formatdate
+
+import pytest
+from aiohttp import web
+
+from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.models import chat
+from perdure.models.faults import classify
+from perdure.models.server import ModelServer
+from perdure.models.url import check_url
+from tests.support.model import error, says
+
+
+async def complete(url):
+    async with aclosing(ModelServer(check_url(url))) as server:
+        await server.check()
+        return await server.complete(chat, {"messages": []}, "1")
+
+
+@pytest.mark.parametrize(
+    "form", ["http://{}", "http://{}/", "http://{}/v1/", "{}/v1", " http://{}/v1/chat/completions"]
+)
+async def test_a_url_works_however_it_was_pasted(model, form):
+    model.script = lambda _: says("hi")
+    await complete(form.format(f"127.0.0.1:{model.port}"))
+
+    assert model.requests[0].http.path == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:secret@a.test", "a.test/v1?key=secret", "ftp://a", "a:b", ""]
+)
+def test_a_url_that_is_none_or_holds_a_secret_is_refused(url):
+    with pytest.raises(ValueError) as refused:
+        check_url(url)
+    assert "secret" not in str(refused.value)
+
+
+def dropped(request):
+    request.http.transport.abort()
+    return web.Response()
+
+
+async def cut_short(request):
+    response = web.StreamResponse(headers={"Content-Length": "100"})
+    await response.prepare(request.http)
+    await response.write(b'{"choices"')
+    return dropped(request)
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "name"),
+    [
+        (dropped, Transient, "model_error"),
+        (cut_short, Transient, "model_error"),
+        (lambda _: web.Response(text="<html>"), Transient, "model_bad_reply"),
+        (lambda _: web.Response(text="[" * 100_000), Transient, "model_bad_reply"),
+        (
+            lambda _: web.Response(body=b"not gzip", headers={"Content-Encoding": "gzip"}),
+            Transient,
+            "model_error",
+        ),
+        (lambda _: {"choices": []}, Transient, "model_bad_reply"),
+        (lambda _: says("half", "abort"), Transient, "model_bad_reply"),
+        (lambda _: {"error": {"code": 429, "message": "slow"}}, Unavailable, "model_busy"),
+        (lambda _: web.Response(body=b" " * 65 * 2**20), Permanent, "model_bad_reply"),
+        (lambda _: error(307, "", Location="/elsewhere"), Permanent, "model_refused"),
+    ],
+)
+async def test_whatever_is_no_reply_is_a_fault_and_is_sent_once(model, script, kind, name):
+    model.script = script
+    with pytest.raises(Fault) as fault:
+        await complete(model.url)
+
+    assert (type(fault.value), fault.value.kind, len(model.requests)) == (kind, name, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind"),
+    [
+        (400, '{"error": {"type": "exceed_context_size_error"}}', "context_overflow"),
+        (
+            400,
+            "The decoder prompt (length 9) is longer than the maximum model length",
+            "context_overflow",
+        ),
+        (400, "max_tokens must be at least 1, got -53.", "context_overflow"),
+        (400, "max_tokens must be at least 1, got 0.", "model_rejected"),
+        (400, '"auto" tool choice requires --enable-auto-tool-choice', "model_refused"),
+        (401, "", "model_refused"),
+        (404, "The model `x` does not exist.", "model_refused"),
+        (429, '{"error": {"code": "insufficient_quota"}}', "model_refused"),
+        (408, "", "model_error"),
+        (504, "<html>", "model_error"),
+    ],
+)
+def test_errors_are_told_apart(status, body, kind):
+    assert classify("url", status, body, None).kind == kind
+
+
+def test_r16_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
+    def wait(hint):
+        return classify("url", 429, "", hint).retry_after
+
+    waits = {wait("8") for _ in range(20)}
+    assert len(waits) > 1 and all(8 <= seconds <= 10 for seconds in waits)
+    assert 50 <= wait(formatdate(time.time() + 60, usegmt=True)) <= 75
+    assert 120 <= wait("86400") <= 150
+    assert all(0 < wait(hint) < 1 for hint in ("-1", "nan", "0"))
+    assert wait(None) is wait("soon") is None

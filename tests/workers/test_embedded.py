@@ -1,0 +1,26 @@
+import psutil
+
+from perdure.workers.embedded import Embedded
+from tests.support.processes import until
+
+
+def temporal_of(process):
+    return next((p for p in process.family() if p.name() == "temporal"), None)
+
+
+def test_the_server_is_on_loopback_is_restarted_and_stops_after_its_last_user(alone, ports):
+    embedded = Embedded(alone.folder / ".perdure")
+    first, settings = alone.up(*ports)
+    second, joined = alone.up(*ports)
+    server = temporal_of(first)
+    listening = [c.laddr.ip for c in server.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert set(listening) == {"127.0.0.1"}
+    assert (joined, temporal_of(second)) == (settings, None)
+
+    first.kill()
+    server.kill()
+    until(lambda: temporal_of(second))
+    assert embedded.running().address == settings["TEMPORAL_ADDRESS"]
+
+    second.kill()
+    until(lambda: embedded.running() is None)

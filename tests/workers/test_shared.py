@@ -1,0 +1,79 @@
+"""`perdure up` and both workers as separate processes."""
+
+import asyncio
+import signal
+
+import pytest
+
+import perdure
+from perdure.workers.embedded import Embedded
+from tests.support.history import eventually
+from tests.support.processes import lines, until, write_rows
+from tests.support.tasks import tasks
+
+ENVIRONMENT = """
+from perdure.environments.counter import Counter
+
+class Mine(Counter):
+    pass
+"""
+
+
+@pytest.fixture
+def cluster(alone, ports):
+    alone.server, settings = alone.up(*ports)
+    alone.env |= settings
+    return alone
+
+
+async def test_episodes_wait_at_the_model_step_until_a_model_worker_starts(cluster, model):
+    worker = cluster.start("worker", "episodes", "--slots", 1)
+    address, store = cluster.env["TEMPORAL_ADDRESS"], cluster.env["PERDURE_STORE"]
+    async with perdure.connect(address, store=store) as client:
+        run = await client.run("counter", tasks(2))
+        single = asyncio.create_task(client.episode("counter", tasks(1)[0], id="single"))
+        temporal = (await client._backend.connection()).client
+
+        async def at_the_model_step(id):
+            waiting = (await temporal.get_workflow_handle(id).describe()).raw_description
+            return [step.activity_type.name for step in waiting.pending_activities] == [
+                "call_model"
+            ]
+
+        await eventually(lambda: worker.output.count("step=open_agent") == 3)
+        for id in (f"{run.id}.0.0", f"{run.id}.1.0", "single.0.0"):
+            await eventually(lambda id=id: at_the_model_step(id))
+        assert (model.requests, (await run.summary())["running"]) == ([], 2)
+
+        model_worker = cluster.start("worker", "model", "--model-url", model.url)
+        assert [outcome.reward async for outcome in run] == [1, 1]
+        assert (await single).reward == 1
+
+    assert "step done run=single episode=single.0.0 step=model" in model_worker.output
+    for process in (worker, model_worker, cluster.server):
+        process.signal(signal.SIGTERM)
+        process.wait(0)
+    assert Embedded(cluster.folder / ".perdure").running() is None
+
+
+def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(cluster, model):
+    (cluster.folder / "env.py").write_text(ENVIRONMENT)
+    (cluster.folder / "old.py").write_text(ENVIRONMENT + "# an earlier version\n")
+    (cluster.folder / "recipe.yaml").write_text("environment: env.py:Mine\ndataset: tasks.jsonl\n")
+    write_rows(cluster.folder / "tasks.jsonl", tasks(2))
+    command = ("run", "recipe.yaml", "--output", "out")
+    cluster.run(*command, "--detach")
+
+    def waits_for(words):
+        until(lambda: words in " ".join(cluster.status()["waiting_for"]))
+
+    waits_for("a worker on perdure-episodes")
+    stale = cluster.start("worker", "episodes", "--import", "old.py")
+    waits_for("has other code for Mine")
+    stale.kill()
+    cluster.start("worker", "episodes", "--import", "env.py")
+    waits_for("a worker on perdure-model-default")
+    cluster.start("worker", "model", "--model-url", model.url)
+    cluster.run(*command)
+
+    assert [row["reward"] for row in lines(cluster.folder / "out/rollouts.jsonl")] == [1, 1]

@@ -5,18 +5,18 @@ from temporalio import activity
 from perdure.activities.perform import Context, perform
 from perdure.journal.episode import Record
 from perdure.journal.journal import Journal
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 
 
 class AgentSteps:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
 
-    @activity.defn(name=ACTIVITIES["open_agent"])
+    @activity.defn(name="open_agent")
     async def open(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._open)
 
-    @activity.defn(name=ACTIVITIES["close_agent"])
+    @activity.defn(name="close_agent")
     async def close(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._close)
 

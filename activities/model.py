@@ -8,7 +8,7 @@ from perdure.activities.perform import Context, perform
 from perdure.errors import Fault, Permanent
 from perdure.journal.episode import Episode, Record
 from perdure.journal.journal import Journal
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 from perdure.models.faults import OVERFLOW, UNPARSEABLE
 from perdure.models.request import APIS, body_for
 from perdure.models.server import ModelServer
@@ -21,7 +21,7 @@ class ModelStep:
     def __init__(self, journal: Journal, server: ModelServer) -> None:
         self.journal, self._server = journal, server
 
-    @activity.defn(name=ACTIVITIES["model"])
+    @activity.defn(name="model")
     async def call(self, step: Step) -> Progress:
         # Time that ran out on a dead server is an outage, not the agent's or the step's doing.
         return await perform(self.journal, step, self._call, on_timeout=self._server.check)
@@ -52,10 +52,10 @@ def _agents_doing(fault: Fault, episode: Episode) -> str | None:
     if fault.kind == UNPARSEABLE or (fault.kind == OVERFLOW and episode.turns):
         return fault.kind
     message = str(fault).partition(" answered ")[2]
-    if fault.kind in ("model_rejected", "model_error") and _ABOUT_ARGUMENTS.search(message):
-        # Only the last turn's calls: the server has already accepted the earlier ones.
-        if not all(_is_object(call.arguments) for call in episode.calls):
-            return "history_rejected"
+    blames = fault.kind in ("model_rejected", "model_error") and _ABOUT_ARGUMENTS.search(message)
+    # Only the last turn's calls: the server has already accepted the earlier ones.
+    if blames and not all(_is_object(call.arguments) for call in episode.calls):
+        return "history_rejected"
     return None
 
 

@@ -5,14 +5,14 @@ from temporalio import activity
 from perdure.activities.perform import Context, perform
 from perdure.journal.episode import Record
 from perdure.journal.journal import Journal
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 
 
 class OutcomeStep:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
 
-    @activity.defn(name=ACTIVITIES["outcome"])
+    @activity.defn(name="outcome")
     async def record(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._record)
 

@@ -12,7 +12,7 @@ from perdure.items import user_message
 from perdure.journal.delta import diff
 from perdure.journal.episode import Record
 from perdure.journal.journal import Journal
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 
 
 class EnvironmentSteps:
@@ -26,11 +26,11 @@ class EnvironmentSteps:
 
 
 class ResourceSteps(EnvironmentSteps):
-    @activity.defn(name=ACTIVITIES["seed"])
+    @activity.defn(name="seed")
     async def seed(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._seed)
 
-    @activity.defn(name=ACTIVITIES["close_resources"])
+    @activity.defn(name="close_resources")
     async def close(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._close)
 

@@ -6,11 +6,11 @@ from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
 from perdure.journal.delta import diff
 from perdure.journal.episode import Record
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 
 
 class ToolStep(EnvironmentSteps):
-    @activity.defn(name=ACTIVITIES["tool"])
+    @activity.defn(name="tool")
     async def call(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._call)
 

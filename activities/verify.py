@@ -6,12 +6,12 @@ from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
 from perdure.gym.results import response_of
 from perdure.journal.episode import Record
-from perdure.messages import ACTIVITIES, Progress, Step
+from perdure.messages import Progress, Step
 from perdure.types import Response
 
 
 class VerifyStep(EnvironmentSteps):
-    @activity.defn(name=ACTIVITIES["verify"])
+    @activity.defn(name="verify")
     async def verify(self, step: Step) -> Progress:
         return await perform(self.journal, step, self._verify)
 

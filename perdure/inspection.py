@@ -13,14 +13,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.follow import workflow_id
 from perdure.journal.run import RunState
-from perdure.messages import ACTIVITIES
 from perdure.types import EpisodeId
 
 MOST = 500
 """Episodes are asked about one at a time, so only the oldest so many are."""
 _QUEUED_LONG = 3
 _OUTAGES = ("model_down", "model_busy", "wrong_worker", "journal_unavailable")
-_STEPS = {activity: step for step, activity in ACTIVITIES.items()}
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ async def _describe(
         waiting = _worker(queues.episodes, model=False) if age > _QUEUED_LONG else None
         return InFlight(str(id), None, _rounded(age), waiting_for=waiting)
     pending = raw.pending_activities[0]
-    step, failure = _STEPS[pending.activity_type.name], pending.last_failure
+    step, failure = pending.activity_type.name, pending.last_failure
     age = time.time() - await _first_scheduled(handle, pending)
     waiting = None
     if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:

@@ -1,6 +1,6 @@
 """All that passes through Temporal: positions, digests and short previews, never a transcript."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from perdure.journal.plan import Queues
 from perdure.recipe.schema import Limits
@@ -9,21 +9,11 @@ from perdure.types import Failure, StepName, Value
 EPISODE_WORKFLOW = "Episode"
 RUN_WORKFLOW = "Run"
 DISPATCH = "dispatch"
-ACTIVITIES: dict[StepName, str] = {
-    "seed": "seed_resources",
-    "open_agent": "open_agent",
-    "model": "call_model",
-    "tool": "call_tool",
-    "close_agent": "close_agent",
-    "verify": "verify",
-    "close_resources": "close_resources",
-    "outcome": "record_outcome",
-}
 
 
 def closing_due(step: StepName, due: StepName | None) -> bool:
     """Whether the closing step `step` is still ahead of an episode that has reached `due`."""
-    order = list(ACTIVITIES)
+    order = get_args(StepName)
     return due is not None and order.index(due) <= order.index(step)
 
 

@@ -15,6 +15,7 @@ Json: TypeAlias = dict[str, Any]
 StepName: TypeAlias = Literal[
     "seed", "open_agent", "model", "tool", "close_agent", "verify", "close_resources", "outcome"
 ]
+"""In their order. Each is also the name of its activity."""
 
 
 class Value(BaseModel):

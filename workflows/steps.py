@@ -10,7 +10,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_
 
 with workflow.unsafe.imports_passed_through():
     from perdure import attributes
-    from perdure.messages import ACTIVITIES, Progress, Start, Step, closing_due
+    from perdure.messages import Progress, Start, Step, closing_due
     from perdure.types import Failure, StepName
     from perdure.workflows.policies import POLICIES, budget
     from perdure.workflows.timeline import ending, label, status
@@ -92,7 +92,7 @@ class Steps:
             failure=self._failure,
         )
         self._progress = await workflow.execute_activity(
-            ACTIVITIES[name],
+            name,
             step,
             result_type=Progress,
             task_queue=start.queues.model if name == "model" else start.queues.episodes,

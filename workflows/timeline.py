@@ -1,22 +1,18 @@
-"""The words on an episode's timeline in the Temporal UI."""
+"""The words on an episode's timeline. The Temporal UI puts them after each step's name."""
 
 from perdure.messages import Progress
 from perdure.types import StepName
 
 
-def label(step: StepName, at: Progress) -> str:
-    match step:
-        case "seed":
-            return "restore resources" if at.round else "seed resources"
-        case "model":
-            return f"model · turn {at.turns + 1}"
-        case "tool":
-            return f"tool · {at.next_tool}"
-        case "close_agent" if at.termination:
-            return f"close agent · {at.termination}"
-        case "outcome":
-            return ending(at)
-    return step.replace("_", " ")
+def label(step: StepName, at: Progress) -> str | None:
+    labels: dict[StepName, str | None] = {
+        "seed": f"retry {at.round}" if at.round else None,
+        "model": f"turn {at.turns + 1}",
+        "tool": at.next_tool,
+        "close_agent": at.termination,
+        "outcome": ending(at),
+    }
+    return labels.get(step)
 
 
 def status(at: Progress) -> str:
@@ -27,5 +23,5 @@ def status(at: Progress) -> str:
 
 def ending(at: Progress) -> str:
     if at.failure:
-        return f"failed · {at.failure.step} · {at.failure.kind}"
-    return status(at) if at.reward is None else f"{status(at)} · reward {at.reward:g}"
+        return f"failed at {at.failure.step}, {at.failure.kind}"
+    return status(at) if at.reward is None else f"{status(at)}, reward {at.reward:g}"

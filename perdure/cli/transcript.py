@@ -37,7 +37,8 @@ async def _show(id: EpisodeId) -> None:
     turn = 0
     for record in await journal.records(id):
         turn += record.reply is not None
-        say(*_step(record, turn))
+        for line in _step(record, turn):
+            say(line)
     episode = await journal.episode(id)
     if not episode.ended:
         say("", f"Not finished. Its next step is {episode.due}.")

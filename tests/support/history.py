@@ -8,10 +8,14 @@ async def timeline(temporal, workflow_id):
     """Each step's label and task queue."""
     history = await temporal.get_workflow_handle(workflow_id).fetch_history()
     return [
-        (json.loads(event.user_metadata.summary.data), scheduled.task_queue.name)
+        (_label(scheduled, event.user_metadata.summary.data), scheduled.task_queue.name)
         for event in history.events
         if (scheduled := event.activity_task_scheduled_event_attributes).activity_id
     ]
+
+
+def _label(scheduled, summary):
+    return scheduled.activity_type.name + (f" · {json.loads(summary)}" if summary else "")
 
 
 async def labels(temporal, workflow_id):

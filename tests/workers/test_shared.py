@@ -36,9 +36,7 @@ async def test_episodes_wait_at_the_model_step_until_a_model_worker_starts(clust
 
         async def at_the_model_step(id):
             waiting = (await temporal.get_workflow_handle(id).describe()).raw_description
-            return [step.activity_type.name for step in waiting.pending_activities] == [
-                "call_model"
-            ]
+            return [step.activity_type.name for step in waiting.pending_activities] == ["model"]
 
         await eventually(lambda: worker.output.count("step=open_agent") == 3)
         for id in (f"{run.id}.0.0", f"{run.id}.1.0", "single.0.0"):

@@ -62,17 +62,17 @@ async def test_the_timeline_reads_as_a_story_and_only_model_calls_use_the_model_
 
     steps = await timeline(temporal, outcome.episode_id)
     assert [label for label, _ in steps] == [
-        "seed resources",
-        "open agent",
+        "seed",
+        "open_agent",
         "model · turn 1",
         "tool · increment_counter",
         "model · turn 2",
         "tool · get_counter_value",
         "model · turn 3",
-        "close agent · completed",
+        "close_agent · completed",
         "verify",
-        "close resources",
-        "scored · reward 1",
+        "close_resources",
+        "outcome · scored, reward 1",
     ]
     for label, queue in steps:
         assert queue.endswith("-model-default" if label.startswith("model") else "-episodes")
@@ -88,14 +88,14 @@ async def test_every_step_has_its_own_limit_and_a_heartbeat(client, temporal):
     scheduled = [event.activity_task_scheduled_event_attributes for event in history.events]
     steps = {step.activity_type.name: step for step in scheduled if step.activity_id}
     assert {name: step.start_to_close_timeout.seconds - 300 for name, step in steps.items()} == {
-        "seed_resources": 10,
+        "seed": 10,
         "open_agent": 10,
-        "call_model": 20,
-        "call_tool": 30,
+        "model": 20,
+        "tool": 30,
         "close_agent": 180,
         "verify": 40,
         "close_resources": 180,
-        "record_outcome": 180,
+        "outcome": 180,
     }
     assert {step.heartbeat_timeout.seconds for step in steps.values()} == {5}
 
@@ -161,9 +161,9 @@ async def test_a_failed_model_call_closes_the_agent_and_then_the_resources(clien
 
     assert (await labels(temporal, outcome.episode_id))[2:] == [
         "model · turn 1",
-        "close agent",
-        "close resources",
-        "failed · model · model_rejected",
+        "close_agent",
+        "close_resources",
+        "outcome · failed at model, model_rejected",
     ]
     assert "unknown parameter 'frobnicate'" in outcome.cause
     assert (len(model.requests), EVENTS) == (1, ["seed", "close"])

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from cachetools import TTLCache
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
@@ -20,6 +21,8 @@ T = TypeVar("T")
 MAX_LOST = 20
 """A step that has outlived so many workers is probably what kills them."""
 _TICK = 0.5
+# An outage holds up every episode alike, so it is logged once in a while, not once for each.
+_just_said: TTLCache[str, bool] = TTLCache(100, ttl=10)
 
 
 class OutOfTime(Exception):
@@ -112,8 +115,13 @@ class Attempt:
             log.error("step failed", kind=failure.kind, cause=failure.cause)
             return ApplicationError(failure.cause, failure, type=failure.kind, non_retryable=True)
         waiting = isinstance(fault, Unavailable)
-        say = log.info if waiting and self._waits else log.warning
-        say("step will be retried", kind=failure.kind, cause=failure.cause)
+        say = log.debug if waiting and fault.kind in _just_said else log.warning
+        say(
+            "step is waiting" if waiting else "step will be retried",
+            kind=fault.kind,
+            cause=failure.cause,
+        )
+        _just_said.setdefault(fault.kind, True)
         self.count(wait=waiting)
         delay = timedelta(seconds=fault.retry_after) if fault.retry_after else None
         return ApplicationError(failure.cause, type=failure.kind, next_retry_delay=delay)

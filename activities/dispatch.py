@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.attempt import heartbeat
 from perdure.activities.follow import Follower
+from perdure.activities.run_workflow import revive
 from perdure.errors import PerdureError
 from perdure.journal.journal import Journal
 from perdure.journal.run import Entry, Result, RunState, Slot
@@ -35,6 +36,10 @@ class Dispatch:
                     if job.cancel and not state.cancelled:
                         await self._journal.command(state, "cancel")
                     await Window(self._temporal, self._journal, state).slide()
+            except asyncio.CancelledError:
+                if (why := activity.cancellation_details()) and why.not_found:
+                    await revive(self._temporal, self._journal, await self._journal.run(job.run))
+                raise
             except (PerdureError, OSError, RPCError) as error:
                 log.warning("dispatcher will be retried", cause=error)
                 raise ApplicationError(str(error), type=type(error).__name__) from None

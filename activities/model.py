@@ -14,7 +14,11 @@ from perdure.models.request import APIS, body_for
 from perdure.models.server import ModelServer
 from perdure.text import parse_json
 
-_ABOUT_ARGUMENTS = re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE)
+_ABOUT_ARGUMENTS = {
+    "model_rejected": re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE),
+    # A 5xx is usually a passing fault, so it has to be plainer about the cause.
+    "model_error": re.compile("arguments|JSONDecodeError|line \\d+,? column", re.IGNORECASE),
+}
 
 
 class ModelStep:
@@ -23,8 +27,13 @@ class ModelStep:
 
     @activity.defn(name="model")
     async def call(self, step: Step) -> Progress:
-        # Time that ran out on a dead server is an outage, not the agent's or the step's doing.
-        return await perform(self.journal, step, self._call, on_timeout=self._server.check)
+        async def rule_out_an_outage() -> None:
+            """Time that ran out on a dead server is not the agent's doing, nor this call's."""
+            await self._server.check()
+            if step.budget.limit == "model":
+                self._server.check_silence(at_least=step.budget.seconds / 2)
+
+        return await perform(self.journal, step, self._call, on_timeout=rule_out_an_outage)
 
     async def _call(self, context: Context) -> Record:
         model, episode = context.plan.recipe.model, context.episode
@@ -38,13 +47,19 @@ class ModelStep:
         except ValueError as error:
             raise Permanent("bad_request", f"{error}.") from None
         try:
-            answer = await self._server.complete(APIS[model.api], body, str(episode.turns + 1))
+            answer = await self._server.complete(
+                APIS[model.api], body, episode.id, episode.turns + 1
+            )
         except Fault as fault:
             if ending := _agents_doing(fault, episode):
                 return context.record(termination=ending)
             raise
-        move = context.agent.read(episode, answer.items, answer.reply.details)
-        return context.record(**vars(move), reply=answer.reply)
+        items, reply = answer
+        if reply.tokens:
+            reply = reply.model_copy(update={"tokens": reply.tokens.since(episode.token_sequence)})
+        return context.record(
+            **vars(context.agent.read(episode, items, reply.details)), reply=reply
+        )
 
 
 def _agents_doing(fault: Fault, episode: Episode) -> str | None:
@@ -52,7 +67,7 @@ def _agents_doing(fault: Fault, episode: Episode) -> str | None:
     if fault.kind == UNPARSEABLE or (fault.kind == OVERFLOW and episode.turns):
         return fault.kind
     message = str(fault).partition(" answered ")[2]
-    blames = fault.kind in ("model_rejected", "model_error") and _ABOUT_ARGUMENTS.search(message)
+    blames = fault.kind in _ABOUT_ARGUMENTS and _ABOUT_ARGUMENTS[fault.kind].search(message)
     # Only the last turn's calls: the server has already accepted the earlier ones.
     if blames and not all(_is_object(call.arguments) for call in episode.calls):
         return "history_rejected"

@@ -1,5 +1,7 @@
 """Seeding and closing an episode's resources."""
 
+from dataclasses import replace
+
 from temporalio import activity
 
 from perdure.activities.perform import Context, perform
@@ -13,6 +15,7 @@ from perdure.journal.delta import diff
 from perdure.journal.episode import Record
 from perdure.journal.journal import Journal
 from perdure.messages import Progress, Step
+from perdure.types import Json
 
 
 class EnvironmentSteps:
@@ -39,6 +42,7 @@ class ResourceSteps(EnvironmentSteps):
             return await self._restore(context)
         resources = self.resources(context)
         seen = await resources.seed(context.session)
+        await self._close_if_late(context, seen.state)
         return context.record(
             observation=[user_message(seen.content)] if seen.content else [],
             tools=params_of(context.row).get("tools") or resources.tools,
@@ -56,7 +60,15 @@ class ResourceSteps(EnvironmentSteps):
                 "The environment was closed, and `environment.recovery: fail` forbids a replay.",
             )
         state = await rebuild(resources, context.session, await self.journal.records(episode.id))
+        await self._close_if_late(context, state)
         return context.record(environment=diff(episode.environment, state), rebuilt=True)
+
+    async def _close_if_late(self, context: Context, state: Json) -> None:
+        """A worker that was frozen may finish a seed after others have closed the episode."""
+        now = await self.journal.episode(context.episode.id)
+        closed = now.ended or now.due in ("close_resources", "outcome")
+        if closed and now.position > context.episode.position:
+            await self.resources(context).close(replace(context.session, state=state))
 
     async def _close(self, context: Context) -> Record:
         await self.resources(context).close(context.session)

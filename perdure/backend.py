@@ -1,20 +1,18 @@
 """What a client holds open: the journal, Temporal and, when self-contained, its own workers."""
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from datetime import timedelta
 
-from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
-from temporalio.common import SearchAttributePair, TypedSearchAttributes
+from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure import attributes
-from perdure.activities.follow import heartbeat_for
-from perdure.errors import DamagedJournal
+from perdure.activities.run_workflow import revive, wake
+from perdure.errors import DamagedJournal, PerdureError
 from perdure.gym.results import outcome_of
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal, UnknownRun
@@ -22,7 +20,6 @@ from perdure.journal.plan import Plan
 from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
 from perdure.log import log
-from perdure.messages import RUN_WORKFLOW, Job
 from perdure.planning import Draft, first_plan, next_plan, store_plan
 from perdure.types import EpisodeId, Outcome, check_run_id
 from perdure.workers import queues
@@ -31,6 +28,12 @@ from perdure.workers.own import OwnWorkers
 
 _POLL = 0.05
 _CHECK_EVERY = 3
+_PASSING = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNKNOWN,
+)
 
 
 def new_id() -> str:
@@ -62,36 +65,34 @@ class Backend:
 
     async def plan(
         self, run: str, draft: Draft, *, scope: str | None = None, mending: bool = False
-    ) -> Plan:
+    ) -> RunState:
         """Store the draft as a new run, or as the next revision of the run with that id."""
+        pool = draft.recipe.model.pool
+        own = queues.shared(pool) if self.location.address else queues.private(scope or run, pool)
         while True:
             old = None
             with suppress(UnknownRun):
-                old = await self.journal.plan(check_run_id(run))
-            pool = draft.recipe.model.pool
-            own = (
-                queues.shared(pool) if self.location.address else queues.private(scope or run, pool)
-            )
-            if (old.queues if old else own).private:
-                draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, old))
-            plan = (
-                await next_plan(self.journal, old, draft, mending=mending)
-                if old
-                else first_plan(run, draft, own)
-            )
-            if not old and self.location.address:
-                await self.connection()
-            if await store_plan(self.journal, plan, draft, old):
+                old = await self.journal.run(check_run_id(run))
+            was = old.plan if old else None
+            if (was.queues if was else own).private:
+                draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
+            if old:
+                state = replace(
+                    old, plan=await next_plan(self.journal, old, draft, mending=mending)
+                )
+            else:
+                state = RunState(first_plan(run, draft, own))
+            await self._check_reach(state, mending)
+            if await store_plan(self.journal, state.plan, draft, was):
                 self.workers.catalog.add(draft.code)
-                return plan
+                return state
 
-    async def check_model(self, plan: Plan) -> None:
-        if plan.queues.private and plan.recipe.model.url:
-            await self.workers.reach(plan.recipe.model.url)
-
-    async def serve(self, plan: Plan, *, model: bool = True) -> None:
-        if plan.queues.private:
-            await self.workers.start((await self.connection()).client, plan, model=model)
+    async def serve(self, state: RunState) -> Client:
+        """Temporal, with the run's own workers at work if it has such."""
+        temporal = (await self.connection()).client
+        if state.plan.queues.private:
+            await self.workers.start(temporal, state.plan, model=not state.winding_down)
+        return temporal
 
     async def resume(self, state: RunState) -> None:
         """Lift a cancellation or a halt, so that whatever is left to do gets done."""
@@ -100,26 +101,18 @@ class Backend:
 
     async def launch(self, state: RunState) -> None:
         """See that a run with work to do has workers, and a dispatcher that reads its log."""
-        if state.over:
-            return
-        plan, heartbeat = state.plan, heartbeat_for(state.plan)
-        await self.serve(plan, model=not state.winding_down)
-        await (await self.connection()).client.start_workflow(
-            RUN_WORKFLOW,
-            Job(run=plan.run, queue=plan.queues.dispatch, heartbeat=heartbeat),
-            id=plan.run,
-            task_queue=plan.queues.episodes,
-            start_signal="wake",
-            task_timeout=timedelta(seconds=heartbeat),
-            search_attributes=TypedSearchAttributes(
-                [SearchAttributePair(attributes.RUN, plan.run)]
-            ),
-            static_summary=f"{plan.tasks} tasks, {plan.episodes} episodes",
-        )
+        while not state.over:
+            try:
+                return await wake(await self.serve(state), state.plan)
+            except RPCError as error:
+                if error.status not in _PASSING:
+                    raise PerdureError(f"Temporal refused to start the run: {error}") from None
+                log.warning("waiting for Temporal", run=state.plan.run, cause=error)
+                await asyncio.sleep(1)
 
     async def watch(self, state: RunState) -> AsyncIterator[list[Result]]:
         """Every result of the run, as they come, and an empty list while none does."""
-        seen, checked = 0, time.monotonic()
+        seen, checked = 0, -math.inf
         while True:
             news, seen, over = state.arrivals[seen:], len(state.arrivals), state.over
             yield [result for result in news if state.stands(result)]
@@ -129,9 +122,10 @@ class Backend:
             await asyncio.sleep(_POLL)
             try:
                 await self.journal.refresh(state)
-                if time.monotonic() > checked + _CHECK_EVERY:
+                if time.monotonic() > checked + _CHECK_EVERY and not state.over:
                     checked = time.monotonic()
-                    await self._keep_alive(state)
+                    self.workers.check()
+                    await revive(await self.serve(state), self.journal, state)
             except (RPCError, OSError) as error:
                 log.info("waiting for Temporal or the journal", run=state.plan.run, cause=error)
 
@@ -148,25 +142,30 @@ class Backend:
         row = await self.journal.row(plan, id.task)
         return outcome_of(plan, row, replace(episode, failure=result.failure))
 
-    async def _keep_alive(self, state: RunState) -> None:
-        """Terminating the run's workflow cancels the run. One lost otherwise is replaced."""
-        self.workers.check()
-        handle = (await self.connection()).client.get_workflow_handle(state.plan.run)
-        try:
-            status = (await handle.describe(rpc_timeout=timedelta(seconds=1))).status
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            status = None
-        if status == WorkflowExecutionStatus.TERMINATED:
-            await self.journal.command(state, "cancel")
-        if status != WorkflowExecutionStatus.RUNNING:
-            await self.launch(await self.journal.refresh(state))
+    async def _check_reach(self, state: RunState, mending: bool) -> None:
+        """Before a plan is stored, so that a wrong address changes nothing."""
+        plan = state.plan
+        failures = [result.failure for result in state.results.values() if result.failure]
+        if not (
+            state.running
+            or state.requeued
+            or state.pending
+            or state.resumable()
+            or (mending and failures)
+        ):
+            return
+        only_scoring = state.over and mending and all(f.step == "verify" for f in failures)
+        if not plan.queues.private:
+            await self.connection()
+        elif plan.recipe.model.url and not only_scoring:
+            await self.workers.reach(plan.recipe.model.url)
 
     async def _let_go(self, state: RunState) -> None:
         """Keep the run's own workers just long enough for its workflow to close."""
-        if self._connection and self.workers.serves(state.plan):
+        plan = state.plan
+        its_own = plan.queues == queues.private(plan.run, plan.recipe.model.pool)
+        if self._connection and its_own and self.workers.serves(plan):
             with suppress(TimeoutError, RPCError, WorkflowFailureError):
                 async with asyncio.timeout(2):
-                    await self._connection.client.get_workflow_handle(state.plan.run).result()
-            await self.workers.stop(state.plan)
+                    await self._connection.client.get_workflow_handle(plan.run).result()
+            await self.workers.stop(plan)

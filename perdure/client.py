@@ -11,7 +11,7 @@ from perdure.backend import Backend, new_id
 from perdure.dataset import TaskSource
 from perdure.errors import PerdureError
 from perdure.gym.metrics import summary
-from perdure.journal.run import Command
+from perdure.journal.run import Command, Entry
 from perdure.planning import drafted
 from perdure.recipe.resolve import RecipeSource, Setting, resolve
 from perdure.types import EpisodeId, Json, Outcome
@@ -49,28 +49,34 @@ class Client:
     async def episode(
         self, recipe: RecipeSource, task: Mapping[str, Any], *, id: str | None = None
     ) -> Outcome:
-        """Run one episode to its end. It goes on without the caller if the call is cancelled."""
+        """Run one episode to its end. Cancelling the call does not cancel the episode."""
         backend = self._backend
         checked = resolve(recipe, [Setting("repeats", 1, "episode()")]).check()
+        # Episodes share a set of workers, which costs far more to start than one of them.
+        needs = self._id, checked.model.url, checked.model.pool, checked.concurrency
+        scope = hashlib.sha256(repr(needs).encode()).hexdigest()[:12]
         with drafted(checked, [task]) as draft:
-            # Episodes of one recipe share a set of workers, which would cost far more than one.
-            scope = hashlib.sha256(f"{self._id}{checked!r}".encode()).hexdigest()[:12]
-            plan = await backend.plan(new_id() if id is None else id, draft, scope=scope)
-        await backend.serve(plan)
-        temporal = (await backend.connection()).client
-        follower = Follower(temporal, backend.journal, plan, EpisodeId(plan.run, 0, 0), round=0)
-        return await backend.outcome(plan, await follower.result())
+            state = await backend.plan(new_id() if id is None else id, draft, scope=scope)
+        # It is a run of one task, and the caller is its dispatcher.
+        while (slot := (0, 0)) not in state.results:
+            entry = Entry(started=[slot])
+            if slot in state.running:
+                where = state.plan, EpisodeId(state.plan.run, *slot), state.running[slot]
+                follower = Follower(await backend.serve(state), backend.journal, *where)
+                entry = Entry(ended=[await follower.result()])
+            if not await backend.journal.log(state, entry):
+                await backend.journal.refresh(state)
+        return await backend.outcome(state.plan, state.results[slot])
 
     async def run(
         self, recipe: RecipeSource, tasks: TaskSource | None = None, *, id: str | None = None
     ) -> "Run":
         """Start a run on `tasks`: rows, a file's path, or by default the recipe's dataset."""
         with drafted(resolve(recipe).check(), tasks) as draft:
-            plan = await self._backend.plan(new_id() if id is None else id, draft)
-        state = await self._backend.journal.run(plan.run)
+            state = await self._backend.plan(new_id() if id is None else id, draft)
         await self._backend.resume(state)
         await self._backend.launch(state)
-        return Run(self._backend, plan.run)
+        return Run(self._backend, state.plan.run)
 
     async def attach(self, id: str) -> "Run":
         """The run with this id, whoever started it."""
@@ -87,7 +93,6 @@ class Run:
 
     async def __aiter__(self) -> AsyncIterator[Outcome]:
         state = await self._backend.journal.run(self.id)
-        await self._backend.launch(state)
         async for results in self._backend.watch(state):
             for result in results:
                 yield await self._backend.outcome(state.plan, result)

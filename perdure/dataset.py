@@ -9,7 +9,7 @@ from typing import IO, Any, TypeAlias
 
 from perdure.errors import BadInput
 from perdure.files import check_decoded, open_text
-from perdure.text import one_line, parse_json, storable, too_deep
+from perdure.text import check_brackets, one_line, parse_json, storable, too_deep
 
 TaskSource: TypeAlias = str | Path | Iterable[Mapping[str, Any]]
 MAX_ROW = 32 * 1024 * 1024
@@ -90,6 +90,10 @@ class _Scanner:
         rest = self.text[self.at :]
         if more := self.file.read(max(_BLOCK, min(len(rest), MAX_ROW // 4))):
             self.text, self.at = rest + more, 0
+            try:
+                check_brackets(self.text)
+            except ValueError as error:
+                raise self._broken(f"{error}.") from None
         return bool(more)
 
     def _move(self, to: int) -> None:

@@ -1,7 +1,10 @@
 """All that passes through Temporal: positions, digests and short previews, never a transcript."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from pydantic import model_validator
+
+from perdure.journal.envelope import FORMAT, NewerFormat
 from perdure.journal.plan import Queues
 from perdure.recipe.schema import Limits
 from perdure.types import Failure, StepName, Value
@@ -15,6 +18,19 @@ def closing_due(step: StepName, due: StepName | None) -> bool:
     """Whether the closing step `step` is still ahead of an episode that has reached `due`."""
     order = get_args(StepName)
     return due is not None and order.index(due) <= order.index(step)
+
+
+class Input(Value):
+    """A worker that meets a newer format fails the task, and Temporal keeps it for one that can."""
+
+    format: int = FORMAT
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_newer(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("format", FORMAT) > FORMAT:
+            raise NewerFormat("This task from Temporal", fields["format"])
+        return fields
 
 
 class Progress(Value):
@@ -42,7 +58,7 @@ class Budget(Value):
     limit: Literal["episode", "agent", "seed", "model", "tool", "verify", "cleanup"]
 
 
-class Step(Value):
+class Step(Input):
     """The input of every episode activity."""
 
     episode: str
@@ -57,7 +73,7 @@ class Step(Value):
     """For a closing step: why the episode is being closed early."""
 
 
-class Start(Value):
+class Start(Input):
     """The input of an episode workflow. It goes on from `progress`, wherever that is."""
 
     episode: str
@@ -69,7 +85,7 @@ class Start(Value):
     paused: bool = False
 
 
-class Job(Value):
+class Job(Input):
     """The input of a run workflow and of its dispatcher."""
 
     run: str

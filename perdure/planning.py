@@ -11,10 +11,12 @@ from perdure.dataset import TaskSource
 from perdure.environments.catalog import Code, load
 from perdure.environments.in_process import InProcess
 from perdure.environments.python import Environment
+from perdure.environments.resources import Resources
 from perdure.errors import BadInput
 from perdure.gym.rows import flat_row, params_of, prompt_of
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan, Queues
+from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
 from perdure.models.request import body_for
 from perdure.recipe.schema import Recipe, flatten
@@ -35,23 +37,27 @@ class Draft:
 
 @contextmanager
 def drafted(recipe: Recipe, tasks: TaskSource | None) -> Iterator[Draft]:
-    code = check_environment(recipe)
+    code, resources = _checked(recipe)
     if (source := recipe.dataset if tasks is None else tasks) is None:
         raise BadInput("There are no tasks. Give the recipe a `dataset`, or pass --dataset.")
-    needs_prompt = not InProcess(code.kind, recipe.environment.fields).may_prompt
+    needs_prompt = not resources.may_prompt
     with closing(Snapshot(source, recipe.limit, partial(_row, recipe, needs_prompt))) as snapshot:
         yield Draft(recipe, code, snapshot)
 
 
 def check_environment(recipe: Recipe) -> Code:
+    return _checked(recipe)[0]
+
+
+def _checked(recipe: Recipe) -> tuple[Code, Resources]:
     code = load(recipe.environment.type)
-    InProcess(code.kind, recipe.environment.fields)
+    resources = InProcess(code.kind, recipe.environment.fields)
     if code.kind.verify is Environment.verify and not recipe.skip_verification:
         raise BadInput(
             f"{code.kind.__name__} has no verify(self, task, response). "
             "Write one that returns the reward, or pass --skip-verification."
         )
-    return code
+    return code, resources
 
 
 def _row(recipe: Recipe, needs_prompt: bool, given: Any) -> Json:
@@ -66,9 +72,13 @@ def first_plan(run: str, draft: Draft, queues: Queues) -> Plan:
     return Plan(run=run, recipe=draft.recipe, code=code, pages=pages, tasks=tasks, queues=queues)
 
 
-async def next_plan(journal: Journal, old: Plan, draft: Draft, *, mending: bool = False) -> Plan:
-    """`old` as the draft would change it. Raises BadInput if that would mix two experiments."""
-    amended = _amendments(old, draft, mending)
+async def next_plan(journal: Journal, run: RunState, draft: Draft, *, mending: bool) -> Plan:
+    """The run's plan as the draft changes it. Raises BadInput if that mixes two experiments."""
+    old = run.plan
+    _check_same_recipe(run, draft.recipe, mending)
+    if draft.code.digest != old.code and not mending:
+        raise code_changed(old)
+    amended = amendments(old, draft)
     if draft.recipe.repeats < old.recipe.repeats:
         raise _differs(old, "repeats", old.recipe.repeats, draft.recipe.repeats)
     update: Json = {
@@ -98,21 +108,26 @@ async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | Non
         raise BadInput(f"The journal at {journal.store.url} cannot be written: {error}.") from None
 
 
-def _amendments(old: Plan, draft: Draft, mending: bool) -> list[str]:
-    was, now = _compared(old.recipe), _compared(draft.recipe)
-    amended = []
+def amendments(old: Plan, draft: Draft) -> list[str]:
+    """The changes that only a retry accepts."""
+    was, now = old.recipe.limits, draft.recipe.limits
+    limits = [f"limits.{key}" for key, limit in was if limit != getattr(now, key)]
+    return limits + [_CODE] * (draft.code.digest != old.code)
+
+
+def _check_same_recipe(run: RunState, recipe: Recipe, mending: bool) -> None:
+    was, now = _compared(run.plan.recipe), _compared(recipe)
     for key in [key for key in was | now if was.get(key) != now.get(key)]:
         before, after = was.get(key), now.get(key)
         raised = key.startswith("limits.") and before and (after is None or after > before)
-        if not (raised and mending):
+        # A wrong model name or request field can be mended while there is no sample to mix with.
+        unsampled = key.startswith("model.") and key != "model.pool" and run.never_answered
+        if not (unsampled or (raised and mending)):
             hint = " `perdure retry` accepts a raised limit." if raised else ""
-            raise _differs(old, key, before, after, hint)
-        amended.append(key)
-    if draft.code.digest == old.code:
-        return amended
-    if mending:
-        return [*amended, _CODE]
-    raise code_changed(old)
+            hint = (
+                " (`perdure retry` raised it.)" if key in run.plan.amended and not raised else hint
+            )
+            raise _differs(run.plan, key, before, after, hint)
 
 
 def code_changed(plan: Plan) -> BadInput:
@@ -132,7 +147,7 @@ def _compared(recipe: Recipe) -> Json:
 def _differs(old: Plan, key: str, was: Any, now: Any, hint: str = "") -> BadInput:
     was, now = ("unset" if v is None else one_line(json.dumps(v), 80) for v in (was, now))
     return BadInput(
-        f"Run {old.run} began with {key} {was}, and it is now {now}. "
+        f"Run {old.run} has {key} {was}, and it is now {now}. "
         f"Restore it, or start a new run elsewhere.{hint}"
     )
 

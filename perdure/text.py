@@ -6,16 +6,24 @@ import re
 from typing import Any
 
 MAX_NESTING = 64
+MAX_BRACKETS = 3_000_000
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def parse_json(text: str) -> Any:
     """Like `json.loads`, but what it returns can be stored. Raises ValueError."""
+    check_brackets(text)
     try:
         return storable(json.loads(text), text)
     except RecursionError:
         raise too_deep() from None
+
+
+def check_brackets(source: str) -> None:
+    """Three bytes of JSON can become eighty of memory, so this is checked before parsing."""
+    if len(source) > MAX_BRACKETS and source.count("{") + source.count("[") > MAX_BRACKETS:
+        raise ValueError(f"it opens more than {MAX_BRACKETS:,} brackets, which is the limit")
 
 
 def storable(value: Any, source: str) -> Any:

@@ -1,5 +1,4 @@
 import os
-import random
 
 import pytest
 from hypothesis import settings
@@ -18,22 +17,11 @@ def _no_outside_settings(monkeypatch):
         monkeypatch.delenv(name)
 
 
-@pytest.fixture
-def ports():
-    return _ports()
-
-
-def _ports():
-    """Flags that keep `perdure up` off the ports where a developer's own server would be."""
-    port, ui_port = random.sample(range(12000, 19000), 2)
-    return "--port", port, "--ui-port", ui_port
-
-
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
     """A home whose Temporal server stays up, so that each test joins it rather than starts one."""
     with Shell(tmp_path_factory.mktemp("home")) as shell:
-        shell.up(*_ports())
+        shell.up()
         yield shell.folder / ".perdure"
 
 

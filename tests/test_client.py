@@ -4,7 +4,7 @@ import pytest
 
 import perdure
 from tests.support.history import eventually
-from tests.support.model import follows_the_prompt
+from tests.support.model import follows_the_prompt, stall_after
 from tests.support.tasks import task, tasks
 
 
@@ -18,6 +18,15 @@ async def test_an_id_joins_the_episode_instead_of_sampling_again(client, model, 
     assert first.episode_id == "once.0.0"
     assert first.row == second.row == third.row
     assert len(model.requests) == 3
+
+
+async def test_episodes_share_one_set_of_workers_that_attaching_leaves_alone(client):
+    for seed in range(3):
+        recipe = {"environment": "counter", "model": {"extra_body": {"seed": seed}}}
+        outcome = await client.episode(recipe, task(1), id=f"seed-{seed}")
+        run = await client.attach(f"seed-{seed}")
+        assert [again.row async for again in run] == [outcome.row]
+        assert len(client._backend.workers._running) == 2
 
 
 async def test_an_id_is_refused_for_another_task(client):
@@ -68,11 +77,7 @@ async def test_the_window_slides_past_a_slow_episode_and_never_overfills(client,
 
 
 async def test_a_run_goes_on_in_the_next_client_with_its_id(home, model):
-    async def stall(request):
-        await asyncio.sleep(60 * len(request.results))
-        return follows_the_prompt(request)
-
-    model.script = stall
+    model.script = stall_after(1)
     async with perdure.connect(home=home, model_url=model.url) as client:
         await client.run("counter", tasks(2), id="handed-on")
         await eventually(lambda: len(model.requests) == 4)

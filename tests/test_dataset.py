@@ -52,6 +52,7 @@ MISTAKES = {
     "line 2: it nests more than 64": b"{}\n" + b'{"a":' * 100_000,
     "line 1: it is over 32 MiB": gzip.compress(b'{"a": "' + b"x" * 2**20)
     + gzip.compress(b"x" * 2**20) * 4000,
+    "line 1: it opens more than 3,000,000": b'{"a": [' + b"[]," * 4_000_000,
     "cannot be read": gzip.compress(b"{}\n" * 100)[:-10],
 }
 

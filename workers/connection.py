@@ -53,9 +53,12 @@ class Location(Value):
         return cls(store=open_store(store).url, home=folder, address=address, namespace=namespace)
 
     def today(self) -> Self:
-        """A stored location, with Temporal's address taken from the environment if it has one."""
-        moved = self.address and _settings().get("target_host")
-        return self.model_copy(update={"address": moved}) if moved else self
+        """A stored location, brought up to date: Temporal or the project may have moved."""
+        now = self.find()
+        update: dict[str, Any] = {"address": now.address} if self.address and now.address else {}
+        if not open_store(self.store).exists():
+            update |= {"store": now.store, "home": now.home}
+        return self.model_copy(update=update)
 
 
 class Connection(NamedTuple):

@@ -1,16 +1,28 @@
 """What both kinds of worker share."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
+from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 # Steps pace their own heartbeats. Left alone, the SDK holds each back for 80% of the timeout.
 PROMPT_HEARTBEATS: dict[str, Any] = {"max_heartbeat_throttle_interval": timedelta(seconds=0.5)}
 _STOP_SECONDS = 3
+
+
+def _not_said_already(record: logging.LogRecord) -> bool:
+    """The SDK repeats, with a traceback, each fault that one of our steps has logged."""
+    ours = getattr(record, "temporal_activity", {}).get("task_queue", "").startswith("perdure-")
+    error = record.exc_info[1] if record.exc_info else None
+    return not (ours and isinstance(error, ApplicationError | asyncio.CancelledError))
+
+
+logging.getLogger("temporalio.activity").addFilter(_not_said_already)
 
 
 @asynccontextmanager

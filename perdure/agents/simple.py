@@ -4,6 +4,7 @@ from perdure.agents.agent import Move
 from perdure.environments.resources import Observed
 from perdure.gym.rows import params_of, prompt_of
 from perdure.journal.episode import Episode
+from perdure.journal.tokens import with_tokens
 from perdure.recipe.schema import AgentSpec
 from perdure.types import Json, ToolCall
 
@@ -18,9 +19,8 @@ class SimpleAgent:
         return episode.agent or {"valid_turn": 0}
 
     def request(self, row: Json, episode: Episode) -> Json:
-        request = params_of(row) | {
-            "input": [*prompt_of(row), *episode.observation, *episode.items]
-        }
+        items = with_tokens(episode.items, episode.tokens, sending=True)
+        request = params_of(row) | {"input": [*prompt_of(row), *episode.observation, *items]}
         return request | {"tools": list(episode.tools)} if episode.tools else request
 
     def read(self, episode: Episode, items: tuple[Json, ...], details: Json) -> Move:

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its code when it runs, which keeps --help quick."""
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -183,6 +184,8 @@ def model(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="perdure")
     except BrokenPipeError:

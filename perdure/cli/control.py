@@ -10,7 +10,7 @@ from perdure.cli.folder import Folder, RunFile
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.errors import BadInput
 from perdure.journal.plan import Plan
-from perdure.planning import Draft, check_environment
+from perdure.planning import Draft, amendments, check_environment
 from perdure.recipe.resolve import Setting, resolve
 from perdure.text import count
 
@@ -28,18 +28,15 @@ async def _retry(folder: Folder, settings: list[Setting]) -> int:
         old = await backend.journal.plan(content.run)
         draft = _draft_again(content, old, settings)
         if mine := folder.claim():
-            plan = await backend.plan(old.run, draft, mending=True)
-            folder.write(content.model_copy(update={"recipe": plan.recipe.model_dump()}))
-            if amended := [what for what in plan.amended if plan.revision > old.revision]:
-                say(f"Accepted a change to: {', '.join(amended)}. New rows are marked `amended`.")
-        elif settings or (draft.code.digest, draft.recipe.limits) != (old.code, old.recipe.limits):
+            state = await backend.plan(old.run, draft, mending=True)
+            folder.write(content.model_copy(update={"recipe": state.plan.recipe.model_dump()}))
+            if amended := ", ".join(amendments(old, draft)):
+                say(f"Accepted a change to: {amended}. New rows are marked `amended`.")
+        elif settings or amendments(old, draft):
             raise folder.busy()
-        state = await backend.journal.run(old.run)
-        failed = [result.failure for result in state.results.values() if result.failure]
-        if mine and any(
-            failure.step in ("seed", "open_agent", "model", "tool") for failure in failed
-        ):
-            await backend.check_model(state.plan)
+        else:
+            state = await backend.journal.run(old.run)
+        failed = [result for result in state.results.values() if result.failure]
         say(f"Retrying {count(len(failed), 'failed episode')}." if failed else "None has failed.")
         if failed:
             await backend.journal.command(state, "retry")
@@ -89,7 +86,7 @@ def set_paused(path: Path, paused: bool) -> None:
 
 
 async def _set_paused(content: RunFile, paused: bool) -> None:
-    async with aclosing(Backend(content.location)) as backend:
+    async with aclosing(Backend(content.location.today())) as backend:
         state = await backend.journal.run(content.run)
         if paused and state.over:
             return say(f"Run {content.run} is already over.")

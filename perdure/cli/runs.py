@@ -40,16 +40,13 @@ async def _run(draft: Draft, folder: Folder, content: RunFile, resuming: bool, d
         if resuming:
             await backend.journal.plan(content.run)
         try:
-            plan = await backend.plan(content.run, draft)
+            state = await backend.plan(content.run, draft)
         except BadInput as error:
-            raise BadInput(f"{folder.path}: {error}" if resuming else str(error)) from None
+            raise BadInput(f"Cannot resume {folder.path}. {error}") if resuming else error from None
         if not folder.claim() or (not resuming and folder.read_if_any()):
             raise folder.busy()
-        state = await backend.journal.run(plan.run)
+        folder.write(content.model_copy(update={"recipe": state.plan.recipe.model_dump()}))
         await backend.resume(state)
-        if not state.over:
-            await backend.check_model(plan)
-        folder.write(content.model_copy(update={"recipe": plan.recipe.model_dump()}))
-        if draft.recipe.model.url and not plan.queues.private:
+        if draft.recipe.model.url and not state.plan.queues.private:
             say("The model's URL is not used: model workers call their own servers.")
         return await attend(backend, state, folder, stay=not detach)

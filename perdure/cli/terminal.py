@@ -44,7 +44,7 @@ def start_logging(verbose: bool) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("perdure").setLevel(logging.INFO if verbose else logging.WARNING)
-    # The SDK repeats, with a traceback, each fault that the step has already logged.
+    # The SDK warns of things that it then retries, such as a task cut short by a frozen process.
     logging.getLogger("temporalio").setLevel(logging.ERROR)
 
 

@@ -7,7 +7,7 @@ class Counter(perdure.Environment):
     count: int = 0
 
     def seed(self, task: perdure.Task) -> None:
-        self.count = task["initial_count"]
+        self.count = int(task["initial_count"])
 
     @perdure.tool
     def increment_counter(self, count: int) -> dict[str, bool]:
@@ -21,4 +21,4 @@ class Counter(perdure.Environment):
         return {"count": self.count}
 
     def verify(self, task: perdure.Task, response: perdure.Response) -> float:
-        return float(self.count == task["expected_count"])
+        return float(self.count == int(task["expected_count"]))

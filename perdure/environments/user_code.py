@@ -9,40 +9,54 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from perdure.environments.resources import Content
-from perdure.text import redact, shorten, well_formed
-from perdure.types import Image, Json
+from perdure.errors import Permanent
+from perdure.text import one_line, redact, shorten, well_formed
+from perdure.types import EpisodeId, Image, Json
+
+MAX_OBSERVATION = 64 * 1024 * 1024
+_in_threads: dict[Future[Any], tuple[EpisodeId, str]] = {}
 
 
-async def invoke(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def invoke(
+    episode: EpisodeId, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    call = partial(method, *args, **kwargs)
     try:
         if inspect.iscoroutinefunction(method):
-            return await method(*args, **kwargs)
-        result = await _in_thread(lambda: method(*args, **kwargs))
+            return await call()
+        result = await _in_thread(call, (episode, getattr(method, "__name__", "a method")))
         return await result if inspect.isawaitable(result) else result
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
-async def _in_thread(function: Callable[[], Any]) -> Any:
+def still_running(episode: EpisodeId) -> list[str]:
+    """A thread cannot be stopped, so a method may outlive the step that gave up on it."""
+    waiting = [label for future, label in _in_threads.copy().items() if not future.done()]
+    return [name for owner, name in waiting if owner == episode]
+
+
+async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) -> Any:
     """A thread of its own, and a daemon: a method that hangs blocks no pool and no exit."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
+    _in_threads[future] = label
+    future.add_done_callback(_in_threads.pop)
 
     def work() -> None:
         try:
             future.set_result(function())
-        except Exception as error:
-            # A future refuses StopIteration, and its waiter would hang.
-            refused = isinstance(error, StopIteration)
-            future.set_exception(RuntimeError(describe(error)) if refused else error)
         except BaseException as error:
-            future.set_exception(RuntimeError(describe(error)))
+            # Any other kind would hang the waiter or stop the worker.
+            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if plain else RuntimeError(describe(error)))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
     return await asyncio.wrap_future(future)
@@ -59,12 +73,27 @@ def describe(error: BaseException) -> str:
     return shorten(redact(f"{type(error).__name__}: {error}"), 1500) + place
 
 
-def as_content(value: Any) -> Content:
+def as_content(value: Any, method: str) -> Content:
     """Text stays as it is, images become parts, and anything else becomes JSON."""
     pieces = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(piece, Image) for piece in pieces):
-        return [_part(piece) for piece in pieces]
-    return _text(value)
+    try:
+        if any(isinstance(piece, Image) for piece in pieces):
+            parts = [_part(piece) for piece in pieces]
+            _check_size(sum(len(text) for part in parts for text in part.values()))
+            return parts
+        _check_size(len(text := _text(value)))
+        return text
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Permanent(
+            "environment_error",
+            f"What {method}() returned cannot be stored: {one_line(str(error), 200)}. "
+            "Return text, JSON values or perdure.Image.",
+        ) from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_OBSERVATION:
+        raise ValueError("it is over 64 MiB, the limit")
 
 
 def _text(value: Any) -> str:

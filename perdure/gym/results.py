@@ -7,6 +7,7 @@ from perdure.gym.rows import PARAMS, params_of, prompt_of
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan, Row
 from perdure.journal.run import Result
+from perdure.journal.tokens import with_tokens
 from perdure.models.request import sampling
 from perdure.types import Failed, Failure, Json, Outcome, Response, Scored, Task
 
@@ -38,7 +39,7 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
         "incomplete_details": None,
         **episode.details,
         "model": episode.details.get("model") or model.name or "",
-        "output": list(episode.items),
+        "output": with_tokens(episode.items, episode.tokens, sending=False),
         "usage": episode.usage,
         "parallel_tool_calls": params.get("parallel_tool_calls", True),
         "tool_choice": params.get("tool_choice", "auto"),
@@ -138,6 +139,7 @@ def _about(episode: Episode) -> Json:
     where_true = {
         "failure": episode.failure and _brief(episode.failure),
         "earlier_failures": [_brief(failure) for failure in episode.earlier_failures],
+        "token_breaks": list(episode.token_breaks),
         "left_open": list(episode.left_open),
         "amended": list(episode.last.amended if episode.last else ()),
     }

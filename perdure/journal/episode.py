@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from perdure.journal.delta import patched
+from perdure.journal.tokens import Tokens
 from perdure.types import EpisodeId, Failure, Json, StepName, ToolCall, Value, Verdict
 
 
@@ -11,11 +12,12 @@ class Reply(Value):
     """A model's reply, less its items."""
 
     raw: Json
-    """The body, as the server sent it."""
+    """The body as the server sent it, less the token ids, which are in `tokens`."""
     details: Json
     """The same in the Responses API's terms: id, model, status, usage."""
     reasoning_field: str | None = None
     """Where a Chat Completions server put its reasoning, and so expects it back."""
+    tokens: Tokens | None = None
 
 
 class Record(Value):
@@ -72,6 +74,11 @@ class Episode:
     details: Json = field(default_factory=dict)
     usage: Json | None = None
     reasoning_field: str | None = None
+    tokens: tuple[tuple[int, Tokens], ...] = ()
+    """Each call's token ids, with the index of its last item."""
+    token_sequence: tuple[int, ...] = ()
+    token_breaks: tuple[int, ...] = ()
+    """The turns whose prompt did not extend the prompt and output of the turn before."""
 
     termination: str | None = None
     verdict: Verdict | None = None
@@ -96,7 +103,7 @@ class Episode:
         in_vain = failure.retries if failure and not was.failure else 0
         closing = record.step in ("close_agent", "close_resources", "outcome")
         now = replace(
-            was._with_reply(record.reply) if record.reply else was,
+            was._with_reply(record.reply, len(record.items)) if record.reply else was,
             position=was.position + 1,
             digest=digest,
             size=was.size + size,
@@ -124,13 +131,22 @@ class Episode:
         failed = (self.failure,) if self.failure else ()
         return replace(self, failure=None, earlier_failures=self.earlier_failures + failed)
 
-    def _with_reply(self, reply: Reply) -> Self:
+    def _with_reply(self, reply: Reply, items: int) -> Self:
         return replace(
-            self,
+            self._with_tokens(reply.tokens, items) if reply.tokens and items else self,
             turns=self.turns + 1,
             details=reply.details,
             usage=_total(self.usage, reply.details.get("usage")),
             reasoning_field=reply.reasoning_field or self.reasoning_field,
+        )
+
+    def _with_tokens(self, tokens: Tokens, items: int) -> Self:
+        broke = tokens.shared < len(self.token_sequence)
+        return replace(
+            self,
+            tokens=(*self.tokens, (len(self.items) + items - 1, tokens)),
+            token_sequence=tokens.sequence(self.token_sequence),
+            token_breaks=self.token_breaks + (self.turns + 1,) * broke,
         )
 
     def _pending_after(self, record: Record) -> tuple[ToolCall, ...]:

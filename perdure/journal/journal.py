@@ -18,7 +18,7 @@ from perdure.journal.run import Command, Entry, RunState
 from perdure.journal.store import Store
 from perdure.types import EpisodeId, check_run_id
 
-CACHE_BYTES = 128 * 1024 * 1024
+CACHE_BYTES = 512 * 1024 * 1024
 _OVERHEAD = 32 * 1024
 
 
@@ -34,10 +34,8 @@ class _Stored(NamedTuple):
 class Journal:
     def __init__(self, store: Store) -> None:
         self.store = store
-        # One huge episode takes a quarter of the cache at most, rather than never fitting.
-        self._episodes = LRUCache[EpisodeId, Episode](
-            CACHE_BYTES, lambda episode: min(episode.size + _OVERHEAD, CACHE_BYTES // 4)
-        )
+        # Ended episodes are kept apart, and briefly, so that they never push out live ones.
+        self._live, self._ended = _cache(CACHE_BYTES), _cache(CACHE_BYTES // 32)
         self._pages = LRUCache[str, _Stored](16, lambda stored: min(1 + stored.size // 2**22, 4))
         self._plans = LRUCache[str, Plan](4096)
         self._fresh: TTLCache[str, Plan] = TTLCache(4096, ttl=1)
@@ -81,7 +79,7 @@ class Journal:
 
     async def episode(self, id: EpisodeId) -> Episode:
         """The episode up to its newest record. Only records that are not cached are read."""
-        episode = self._episodes.get(id) or Episode(id)
+        episode = self._live.get(id) or self._ended.get(id) or Episode(id)
         async for record, sealed in self._read_on(_folder(id), episode.position, Record):
             episode = episode.after(record, sealed.digest, len(sealed.data))
         return self._keep(episode)
@@ -140,11 +138,18 @@ class Journal:
             yield value, Sealed(data, digest)
 
     def _keep(self, episode: Episode) -> Episode:
-        self._episodes[episode.id] = episode
+        keep, drop = (self._ended, self._live) if episode.ended else (self._live, self._ended)
+        keep[episode.id] = episode
+        drop.pop(episode.id, None)
         return episode
 
     def _name(self, key: str) -> str:
         return f"{self.store.url}/{key}"
+
+
+def _cache(size: int) -> TTLCache[EpisodeId, Episode]:
+    """One huge episode counts as a quarter of the cache at most, rather than never fitting."""
+    return TTLCache(size, ttl=300, getsizeof=lambda e: min(e.size + _OVERHEAD, size // 4))
 
 
 def _folder(id: EpisodeId) -> str:

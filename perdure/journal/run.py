@@ -90,6 +90,12 @@ class RunState:
         """Whether all that is left to do is closing cancelled episodes."""
         return self.cancelled and not self.requeued and self.cancelling == self.running.keys()
 
+    @property
+    def never_answered(self) -> bool:
+        """Whether every episode so far has failed before its first reply."""
+        answered = any(not result.failure or result.numbers["turns"] for result in self.arrivals)
+        return bool(self.arrivals) and not self.running and not answered
+
     def stands(self, result: Result) -> bool:
         """False for a failure that is being retried."""
         return self.results.get(result.slot) is result and result.slot not in self.requeued

@@ -1,4 +1,4 @@
-"""Where the journal's bytes live. A store needs only two operations."""
+"""Where the journal's bytes live. It needs no listing, no update and no delete."""
 
 import asyncio
 import os
@@ -11,10 +11,12 @@ from perdure.errors import BadInput
 
 
 class Store(Protocol):
-    """Both methods raise OSError when the store cannot be reached or is full."""
+    """Methods raise OSError when the store cannot be reached or is full."""
 
     @property
     def url(self) -> str: ...
+
+    def exists(self) -> bool: ...
 
     async def get(self, key: str) -> bytes | None: ...
 
@@ -37,6 +39,9 @@ class FolderStore:
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         self.url = self._root.as_uri()
+
+    def exists(self) -> bool:
+        return self._root.is_dir()
 
     async def get(self, key: str) -> bytes | None:
         try:

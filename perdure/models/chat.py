@@ -7,7 +7,8 @@ from typing import Any
 
 from perdure.items import reasoning_of, text_of, type_of
 from perdure.journal.episode import Reply
-from perdure.models.wire import Answer, details, function_call
+from perdure.journal.tokens import FIELDS, Tokens
+from perdure.models.wire import Answer, details, function_call, take_tokens
 from perdure.types import Json
 
 PATH = "chat/completions"
@@ -71,7 +72,22 @@ def decode(body: Json, label: str) -> Answer:
         said = {"id": f"msg_{label}", "role": "assistant", "status": "completed"}
         items.append({"type": "message", **said, "content": content})
     about = details(body, label, _CUT_OFF.get(finish), ("prompt", "completion"))
-    return Answer((*items, *calls), Reply(raw=body, details=about, reasoning_field=field))
+    tokens = take_tokens(message) or _take_vllm_tokens(body, choice)
+    reply = Reply(raw=body, details=about, reasoning_field=field, tokens=tokens)
+    return Answer((*items, *calls), reply)
+
+
+def _take_vllm_tokens(body: Json, choice: Json) -> Tokens | None:
+    """What `return_token_ids` and `logprobs` add to a reply."""
+    holder = body if body.get("prompt_token_ids") else choice
+    if holder.get("prompt_token_ids") is None or choice.get("token_ids") is None:
+        return None
+    given = (choice.get("logprobs") or {}).get("content")
+    return Tokens(
+        prompt=holder.pop("prompt_token_ids"),
+        generation=choice.pop("token_ids"),
+        log_probs=None if given is None else [token["logprob"] for token in given],
+    )
 
 
 def _split_reasoning(message: Json) -> tuple[str, str, str | None]:
@@ -135,6 +151,7 @@ def _assistant_message(items: list[Json], reasoning_field: str | None) -> Json:
         message |= dict.fromkeys(
             [reasoning_field] if reasoning_field else _REASONING_FIELDS, thought
         )
+    message |= {field: items[-1][field] for field in FIELDS if field in items[-1]}
     return message | {"tool_calls": calls} if calls else message
 
 

@@ -39,7 +39,8 @@ def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault
         return Permanent(UNPARSEABLE, cause)
     if status in (401, 402, 403, 404, 405) or status < 400 or _HITS_EVERY_CALL.search(said):
         return Permanent(REFUSED, cause)
-    if status == 429:
+    # OpenAI's word for a request that alone is over the rate limit, and so can never be served.
+    if status == 429 and "request too large" not in said.lower():
         return Unavailable("model_busy", cause, retry_after=_wait(retry_after))
     if status in (400, 413, 422, 500) and _CONTEXT_FULL.search(said):
         return Permanent(OVERFLOW, cause)

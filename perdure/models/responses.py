@@ -2,7 +2,7 @@
 
 from perdure.items import type_of
 from perdure.journal.episode import Reply
-from perdure.models.wire import Answer, details, function_call
+from perdure.models.wire import Answer, details, function_call, take_tokens
 from perdure.types import Json
 
 PATH = "responses"
@@ -18,12 +18,12 @@ def decode(body: Json, label: str) -> Answer:
     status = body.get("status") or "completed"
     if status not in ("completed", "incomplete") or not isinstance(body["output"], list):
         raise ValueError(f"its status is {status!r}")
+    tokens = take_tokens(body["output"][-1]) if body["output"] else None
     items = tuple(_item(item, f"call_{label}_{n}") for n, item in enumerate(body["output"]))
     reason = (body.get("incomplete_details") or {}).get("reason")
     cut_off = str(reason or "max_output_tokens") if reason or status == "incomplete" else None
-    return Answer(
-        items, Reply(raw=body, details=details(body, label, cut_off, ("input", "output")))
-    )
+    about = details(body, label, cut_off, ("input", "output"))
+    return Answer(items, Reply(raw=body, details=about, tokens=tokens))
 
 
 def _item(item: Json, spare_id: str) -> Json:

@@ -2,6 +2,10 @@
 
 import asyncio
 import json
+import math
+import re
+import time
+from collections.abc import Hashable
 from contextlib import suppress
 
 import httpx
@@ -17,6 +21,8 @@ from perdure.types import Json
 
 MAX_REPLY = 64 * 1024 * 1024
 _PROBE_SECONDS = 5
+_QUIET = 10
+_PATIENCE = 15 * 60
 _NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 
 
@@ -27,6 +33,8 @@ class ModelServer:
         self.up = asyncio.Event()
         self._bases = possible_bases(url)
         self._probe: asyncio.Task[str | None] | None = None
+        self._waiting: dict[Hashable, float] = {}
+        """Who has called since the server last answered anybody, and when each first did."""
         if not (api_key().isascii() and api_key().isprintable()):
             raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
         self._http = HttpxAiohttpClient(
@@ -44,37 +52,63 @@ class ModelServer:
             self._probe = asyncio.create_task(self._trouble())
         if trouble := await asyncio.shield(self._probe):
             self.up.clear()
+            self._waiting.clear()
             raise Unavailable("model_down", f"The model server at {self.url} {trouble}.")
         self.up.set()
 
+    def check_silence(
+        self, at_least: float = 0, sign: str = "", retry_after: float | None = None
+    ) -> None:
+        """Raise Unavailable if the server lists its models but serves nobody.
+
+        Several episodes must be waiting, or the fault may be one request's. Patience is bounded,
+        because they may all be.
+        """
+        silent = self._silent_for()
+        if len(self._waiting) > 1 and at_least <= silent < _PATIENCE:
+            cause = f"The model server at {self.url} has answered no call for {silent:.0f} s."
+            cause += f" {sign or 'Calls are reaching limits.model.'}"
+            raise Unavailable("model_down", cause, retry_after=retry_after)
+
     async def watch(self) -> None:
-        """Keep `up` true to life while the server is down. While it is up, calls do that."""
+        """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
         said = False
         while True:
-            if not self.up.is_set():
+            quiet = self._silent_for() > _QUIET
+            if quiet or not self.up.is_set():
                 try:
                     await self.check()
-                    log.log(30 if said else 10, "model server is up", url=self.url)
+                    if said:
+                        log.warning("the model server is back", url=self.url)
                     said = False
                 except Unavailable as down:
                     if not said:
                         log.warning("waiting for the model server", cause=down)
                     said = True
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(_QUIET / 2 if quiet and self.up.is_set() else 0.5)
 
-    async def complete(self, api: Api, body: Json, label: str) -> Answer:
+    async def complete(self, api: Api, body: Json, caller: Hashable, turn: int) -> Answer:
         url = f"{self._bases[0]}/{api.PATH}"
+        self._waiting.setdefault(caller, time.monotonic())
         try:
             response, text = await self._send("POST", url, body)
-            if not response.is_success:
-                raise classify(url, response.status_code, text, response.headers.get("retry-after"))
-            return _decode(api, url, text, label)
         except _NETWORK_ERRORS as error:
             await self.check()
             raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
-        except Transient:
+        if response.status_code < 500:
+            self._waiting.clear()
+        try:
+            if not response.is_success:
+                raise classify(url, response.status_code, text, response.headers.get("retry-after"))
+            return _decode(api, url, text, str(turn))
+        except Transient as fault:
             await self.check()
+            if response.status_code in (502, 503):
+                self.check_silence(sign=str(fault), retry_after=fault.retry_after)
             raise
+
+    def _silent_for(self) -> float:
+        return time.monotonic() - next(iter(self._waiting.values()), math.inf)
 
     async def _send(self, method: str, url: str, body: Json | None) -> tuple[httpx.Response, str]:
         content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
@@ -124,4 +158,4 @@ def _decode(api: Api, url: str, text: str, label: str) -> Answer:
 
 
 def _name(error: Exception) -> str:
-    return one_line(f"{type(error).__name__}: {error}", 200)
+    return one_line(re.sub(" ssl:(<.*?>|\\w+)", "", f"{type(error).__name__}: {error}"), 200)

@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple, Protocol
 
 from perdure.journal.episode import Reply
+from perdure.journal.tokens import FIELDS, Tokens
 from perdure.types import Json
 
 
@@ -21,7 +22,10 @@ class Api(Protocol):
         """The body to post. Raises ValueError for what this API cannot carry."""
 
     def decode(self, body: Json, label: str) -> Answer:
-        """`label` makes the ids that the server left out. Raises if the body is no reply."""
+        """`label` makes the ids that the server left out. Raises if the body is no reply.
+
+        Token ids are moved out of `body`, so that they are stored once.
+        """
 
 
 def function_call(call_id: Any, function: Json) -> Json:
@@ -34,6 +38,14 @@ def function_call(call_id: Any, function: Json) -> Json:
         "name": str(function.get("name") or ""),
         "arguments": arguments,
     }
+
+
+def take_tokens(holder: Json) -> Tokens | None:
+    """Move Gym's token fields out of a message or an item, if it has them."""
+    if holder.get(FIELDS[0]) is None or holder.get(FIELDS[1]) is None:
+        return None
+    prompt, generation, log_probs = (holder.pop(field, None) for field in FIELDS)
+    return Tokens(prompt=prompt, generation=generation, log_probs=log_probs, echo=True)
 
 
 def details(body: Json, label: str, cut_off: str | None, names: tuple[str, str]) -> Json:

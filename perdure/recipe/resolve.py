@@ -46,8 +46,9 @@ class Layers:
         self.tree = _merged(self.tree, layer)
         self.origins |= dict.fromkeys(flatten(layer), origin)
         self.origins |= {key: f"{origin}, line {line}" for key, line in lines.items()}
-        if lines and "environment.type" not in lines and "type" in layer.get("environment", {}):
-            self.origins["environment.type"] = self.origins["environment"]
+        for key in {"environment", "agent"} & lines.keys():
+            if f"{key}.type" in flatten(layer) and f"{key}.type" not in lines:
+                self.origins[f"{key}.type"] = self.origins[key]
 
     def origin(self, key: str) -> str | None:
         inside = (where for name, where in self.origins.items() if name.startswith(f"{key}."))

@@ -12,6 +12,7 @@ from perdure.text import MAX_NESTING
 
 MAX_CHARACTERS = 1024 * 1024
 MAX_VALUES = 50_000
+_LAYOUT = re.compile(r"^[ \xa0]*(?:[\w-]+:[ \xa0]+)?", re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -38,6 +39,8 @@ def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
     if len(text) > MAX_CHARACTERS:
         raise BadInput(f"{path} is over 1 MiB, the limit for a recipe. Is it the dataset?")
     check_decoded(text, path)
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
     return parse_yaml(text, str(path))
 
 

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import pty
@@ -10,17 +9,9 @@ import pytest
 
 from perdure.gym.files import NAMES
 from perdure.workers.embedded import Embedded
-from tests.support.model import calls, error, follows_the_prompt, in_turn, says
+from tests.support.model import calls, error, follows_the_prompt, in_turn, says, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import run_command, task, tasks
-
-
-def stall_after(turns):
-    async def script(request):
-        await asyncio.sleep(600 * (len(request.results) >= turns))
-        return follows_the_prompt(request)
-
-    return script
 
 
 def contents(folder):
@@ -138,7 +129,10 @@ def test_r4_a_changed_run_is_refused_by_name_with_nothing_overwritten(shell, mod
         (("--dataset", "longer.jsonl"), "had 3 rows"),
     ]:
         assert named in shell.run(*run_command(model, "--repeats", 2, *flags), status=2)
-    model.models = ["retrained"]
+    model.stop()
+    assert "does not answer" in shell.run(*run_command(model, "--repeats", 50), status=2)
+    assert shell.status()["episodes"] == 6
+    model.start().models = ["retrained"]
     assert '"retrained"' in shell.run(*run_command(model, "--repeats", 2), status=2)
 
     assert (contents(shell.folder / "out"), len(model.requests)) == (before, calls_made)
@@ -172,6 +166,18 @@ def test_damaged_files_are_rebuilt_from_the_journal_with_no_model(shell, model):
     shell.run(*run_command(model))
 
     assert contents(out) == before
+
+
+def test_a_project_that_has_moved_resumes(alone, model):
+    before, after = alone.folder / "before", alone.folder / "after"
+    before.mkdir()
+    write_rows(before / "tasks.jsonl", tasks(2))
+    alone.folder = before
+    alone.run(*run_command(model, "--limit", 1))
+    alone.folder = before.rename(after)
+
+    assert "2 scored" in alone.run(*run_command(model))
+    assert len(model.requests) == 8 and not before.exists()
 
 
 def test_skipping_verification_succeeds_with_null_rewards(shell, model):

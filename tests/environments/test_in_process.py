@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 import perdure
+from perdure.environments.counter import Counter
 from perdure.environments.in_process import InProcess
 from perdure.environments.resources import Session
 from perdure.errors import BadInput, Permanent, Transient
@@ -65,6 +66,10 @@ class Toy(perdure.Environment):
     @perdure.tool
     def leave(self, how: str):
         raise {"exit": SystemExit, "stop": StopIteration}[how]
+
+    @perdure.tool
+    def unstorable(self, huge: bool):
+        return "x" * 65 * 2**20 if huge else threading.Lock()
 
     def verify(self, task, response):
         return task["verdict"]
@@ -126,6 +131,12 @@ async def test_a_field_that_would_come_back_changed_is_a_fault_that_names_it():
         await TOY.call(session(), call("loosen"))
 
 
+@pytest.mark.parametrize(("huge", "why"), [(True, "over 64 MiB"), (False, "unknown type")])
+async def test_r37_a_result_that_cannot_be_stored_fails_once_by_name(huge, why):
+    with pytest.raises(Permanent, match=rf"What unstorable\(\) returned cannot be stored.*{why}"):
+        await TOY.call(session(), call("unstorable", huge=huge))
+
+
 async def test_a_seed_cannot_change_the_task_for_its_repeats():
     shared = session(items=[1])
 
@@ -142,6 +153,32 @@ async def test_a_tool_that_the_row_does_not_offer_is_unknown():
     seen = await TOY.call(replace(session(), tools=TOY.tools[:1]), call("refuse"))
 
     assert seen.invalid and "Choose from: place." in seen.content
+
+
+async def test_a_tool_that_the_row_offers_and_the_class_lacks_is_a_fault_not_a_zero():
+    offered = replace(session(), tools=({"name": "plase"},))
+
+    with pytest.raises(Permanent, match="marked @perdure.tool. Did you mean 'place'"):
+        await TOY.call(offered, call("plase"))
+
+
+class Secretive(perdure.Environment):
+    _count: int = 0
+
+    def seed(self, task):
+        self._count = 3
+
+
+async def test_state_on_a_private_attribute_is_a_fault_not_a_zero():
+    with pytest.raises(Permanent, match="Secretive._count is 3, .* drop the underscore"):
+        await InProcess(Secretive, {}).seed(session())
+
+
+async def test_the_counter_takes_numbers_written_as_text():
+    counter, row = InProcess(Counter, {}), session(initial_count="3", expected_count="3")
+    seeded = replace(row, state=(await counter.seed(row)).state)
+
+    assert (await counter.verify(seeded, perdure.Response({}))).reward == 1
 
 
 async def test_a_plain_method_runs_off_the_event_loop():
@@ -179,12 +216,28 @@ class Vague(perdure.Environment):
     def anything(self, **what): ...
 
 
+class Undefined(perdure.Environment):
+    what: "Nowhere" = None  # noqa: F821
+
+
+class Forgetful(perdure.Environment):
+    def verify(self, response): ...
+
+
+class Door(perdure.Environment):
+    @perdure.tool
+    def close(self): ...
+
+
 @pytest.mark.parametrize(
     ("kind", "fields", "message"),
     [
         (Needy, {}, "Needy.level: Field required. Give it a default"),
         (Needy, {"levle": 1}, "has no field 'levle'. Did you mean 'level'"),
         (Vague, {}, "Vague.anything cannot be a tool"),
+        (Undefined, {}, "Undefined cannot be built: .*Nowhere"),
+        (Forgetful, {}, r"must be a method that takes \(self, task, response\)"),
+        (Door, {}, "Door.close cannot be a tool"),
     ],
 )
 def test_a_class_that_cannot_run_is_refused_at_once(kind, fields, message):

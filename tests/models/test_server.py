@@ -16,7 +16,7 @@ from tests.support.model import error, says
 async def complete(url):
     async with aclosing(ModelServer(check_url(url))) as server:
         await server.check()
-        return await server.complete(chat, {"messages": []}, "1")
+        return await server.complete(chat, {"messages": []}, "episode", 1)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,7 @@ async def test_whatever_is_no_reply_is_a_fault_and_is_sent_once(model, script, k
         (401, "", "model_refused"),
         (404, "The model `x` does not exist.", "model_refused"),
         (429, '{"error": {"code": "insufficient_quota"}}', "model_refused"),
+        (429, "Request too large for this model: Limit 30000, Requested 50000", "model_rejected"),
         (408, "", "model_error"),
         (504, "<html>", "model_error"),
     ],

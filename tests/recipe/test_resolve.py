@@ -52,6 +52,12 @@ def test_any_spelling_reads_like_a_clean_file(tmp_path, encoding, newline):
     assert (model.name, model.extra_body) == ("modèle", {"min_p": 0.001, "day": "2026-01-02"})
 
 
+def test_no_break_spaces_in_the_layout_are_spaces(tmp_path):
+    recipe = read(tmp_path, "environment:\n\xa0\xa0type:\xa0counter\nmodel:\n  name: a\xa0b")
+
+    assert (recipe.environment.type, recipe.model.name) == ("counter", "a\xa0b")
+
+
 def test_aliases_and_merges_work(tmp_path):
     text = "environment: counter\nmodel: {sampling: &s {top_p: 0.5}, override: {<<: *s, temperature: 1}}"
 
@@ -65,6 +71,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
 MISTAKES = {
     "enviroment: counter": "line 1: unknown key 'enviroment'. Did you mean 'environment'",
     "environment: counter\nmax_turns: 3": "line 2: unknown key 'max_turns'. Did you mean 'agent.max_turns'",
+    "environment: 3": "line 1: environment holds keys",
     "dataset: d": "environment is missing",
     "environment: counter\nmodel: gpt": "line 2: model holds keys",
     "environment: counter\nmodel: {name: 3.1}": "model.name should be a valid string, not 3.1. Put it in quotes",

@@ -79,6 +79,17 @@ def follows_the_prompt(request):
     return says(f"It reads {request.results[-1]}")
 
 
+def stall_after(turns):
+    """Follow the prompt for so many turns, and then never answer."""
+
+    async def script(request):
+        if len(request.results) >= turns:
+            await asyncio.Event().wait()
+        return follows_the_prompt(request)
+
+    return script
+
+
 def in_turn(*replies):
     """The same replies for every episode, one for each turn."""
     return lambda request: replies[sum(m.get("role") == "assistant" for m in request.history)]

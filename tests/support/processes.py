@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 import subprocess
@@ -23,6 +24,12 @@ def until(condition, seconds=90):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def spare_ports():
+    """Flags that keep `perdure up` off the ports where a developer's own server would be."""
+    port, ui_port = random.sample(range(12000, 19000), 2)
+    return "--port", port, "--ui-port", ui_port
 
 
 def lines(path):
@@ -109,7 +116,7 @@ class Shell:
 
     def up(self, *flags):
         """Start `perdure up`, and return it with the variables that it says to export."""
-        server = self.start("up", *flags)
+        server = self.start("up", *(flags or spare_ports()))
         server.says("PERDURE_STORE=.*\n")
         return server, dict(re.findall(r"export (\w+)=(\S+)", server.output))
 

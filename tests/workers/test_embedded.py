@@ -8,10 +8,10 @@ def temporal_of(process):
     return next((p for p in process.family() if p.name() == "temporal"), None)
 
 
-def test_the_server_is_on_loopback_is_restarted_and_stops_after_its_last_user(alone, ports):
+def test_the_server_is_on_loopback_is_restarted_and_stops_after_its_last_user(alone):
     embedded = Embedded(alone.folder / ".perdure")
-    first, settings = alone.up(*ports)
-    second, joined = alone.up(*ports)
+    first, settings = alone.up()
+    second, joined = alone.up()
     server = temporal_of(first)
     listening = [c.laddr.ip for c in server.net_connections() if c.status == psutil.CONN_LISTEN]
     assert set(listening) == {"127.0.0.1"}

@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 import pytest
+from temporalio.client import Client
 
 import perdure
 from perdure.workers.embedded import Embedded
@@ -20,8 +21,8 @@ class Mine(Counter):
 
 
 @pytest.fixture
-def cluster(alone, ports):
-    alone.server, settings = alone.up(*ports)
+def cluster(alone):
+    alone.server, settings = alone.up()
     alone.env |= settings
     return alone
 
@@ -52,6 +53,20 @@ async def test_episodes_wait_at_the_model_step_until_a_model_worker_starts(clust
         process.signal(signal.SIGTERM)
         process.wait(0)
     assert Embedded(cluster.folder / ".perdure").running() is None
+
+
+async def test_terminating_a_detached_run_in_temporal_cancels_it(cluster):
+    write_rows(cluster.folder / "tasks.jsonl", tasks(3))
+    worker = cluster.start("worker", "episodes")
+    cluster.run(
+        "run", "counter", "--dataset", "tasks.jsonl", "-o", "out", "--concurrency", 2, "--detach"
+    )
+    until(lambda: worker.output.count("step=open_agent") == 2)
+    temporal = await Client.connect(cluster.env["TEMPORAL_ADDRESS"])
+    await temporal.get_workflow_handle(cluster.status()["run"]).terminate()
+
+    until(lambda: cluster.status()["state"] == "cancelled")
+    assert cluster.status().items() >= {"failures": {"cancelled": 2}, "pending": 1}.items()
 
 
 def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(cluster, model):

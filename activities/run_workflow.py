@@ -1,0 +1,45 @@
+"""Seeing that a run has a workflow, and so a dispatcher."""
+
+from datetime import timedelta
+
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.common import SearchAttributePair, TypedSearchAttributes
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure import attributes
+from perdure.activities.follow import heartbeat_for
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.journal.run import RunState
+from perdure.messages import RUN_WORKFLOW, Job
+
+
+async def wake(temporal: Client, plan: Plan) -> None:
+    """Start the workflow, or have the one that is running read the log once more."""
+    heartbeat = heartbeat_for(plan)
+    await temporal.start_workflow(
+        RUN_WORKFLOW,
+        Job(run=plan.run, queue=plan.queues.dispatch, heartbeat=heartbeat),
+        id=plan.run,
+        task_queue=plan.queues.episodes,
+        start_signal="wake",
+        task_timeout=timedelta(seconds=heartbeat),
+        search_attributes=TypedSearchAttributes([SearchAttributePair(attributes.RUN, plan.run)]),
+        static_summary=f"{plan.tasks} tasks, {plan.episodes} episodes",
+    )
+
+
+async def revive(temporal: Client, journal: Journal, state: RunState) -> None:
+    """Replace a workflow that has gone. If somebody terminated it, the run is cancelled."""
+    handle = temporal.get_workflow_handle(state.plan.run)
+    try:
+        status = (await handle.describe(rpc_timeout=timedelta(seconds=2))).status
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        status = None
+    if status == WorkflowExecutionStatus.RUNNING or (await journal.refresh(state)).over:
+        return
+    if status == WorkflowExecutionStatus.TERMINATED:
+        await journal.command(state, "cancel")
+    await wake(temporal, state.plan)

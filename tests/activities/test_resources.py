@@ -1,0 +1,80 @@
+"""Retrying an episode whose environment was closed, and comparing verifiers."""
+
+import asyncio
+import threading
+
+import pytest
+
+import perdure
+from tests.support.model import calls, error, in_turn, says
+from tests.support.tasks import task
+
+OUTSIDE = {}
+ANSWER = {"text": "ok"}
+
+
+class External(perdure.Environment):
+    """Its state is outside its fields, and closing it destroys that."""
+
+    def seed(self, task):
+        OUTSIDE[self.episode_id] = 0
+
+    @perdure.tool
+    def add(self):
+        OUTSIDE[self.episode_id] += 1
+        return ANSWER["text"]
+
+    def verify(self, task, response):
+        return OUTSIDE[self.episode_id]
+
+    def close(self):
+        OUTSIDE.pop(self.episode_id, None)
+
+
+@pytest.mark.parametrize(
+    ("recovery", "answer", "expected"),
+    [("replay", "ok", 3), ("replay", "changed", "session_lost"), ("fail", "ok", "session_lost")],
+)
+async def test_a_retry_rebuilds_closed_state_or_fails_but_never_verifies_a_blank(
+    client, model, monkeypatch, recovery, answer, expected
+):
+    add = ("add", {})
+    model.script = in_turn(calls(add, add), error(400, "not now"))
+    run = await client.run({"environment": {"type": External, "recovery": recovery}}, [task(0)])
+    assert [outcome.kind async for outcome in run] == ["model_rejected"]
+    monkeypatch.setitem(ANSWER, "text", answer)
+    model.script = in_turn(None, calls(add), says("done"))
+
+    await run.retry()
+
+    [outcome] = [outcome async for outcome in run]
+    assert (outcome.reward if isinstance(outcome, perdure.Scored) else outcome.kind) == expected
+    assert outcome.row["perdure"]["rebuilds"] == (expected == 3)
+    assert OUTSIDE == {}
+
+
+class Slow(External):
+    @perdure.tool
+    async def wait(self):
+        await asyncio.Event().wait()
+
+    @perdure.tool
+    def block(self):
+        threading.Event().wait(30)
+
+
+async def test_r14_the_agents_time_limit_in_a_tool_keeps_the_credit(client, model):
+    model.script = in_turn(calls(("add", {}), ("wait", {}), ("add", {})))
+    outcome = await client.episode({"environment": Slow, "limits": {"agent": 3}}, task(0))
+
+    assert (outcome.reward, outcome.termination) == (1, "agent_time_limit")
+
+
+async def test_a_tool_that_hangs_on_every_try_is_a_failure(client, model):
+    model.script = in_turn(calls(("block", {})))
+    outcome = await client.episode({"environment": Slow, "limits": {"tool": 0.2}}, task(0))
+
+    assert (outcome.step, outcome.kind, OUTSIDE) == ("tool", "tool_timeout", {})
+    assert outcome.row["perdure"]["left_open"] == [
+        "the resources: block() was cut off, and is still running."
+    ]

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecutionStatus
 import perdure
 from perdure.environments.counter import Counter
 from tests.support.history import eventually, labels, timeline
-from tests.support.model import calls, error, in_turn, says
+from tests.support.model import calls, error, in_turn, says, stall_after
 from tests.support.tasks import task
 
 EVENTS = []
@@ -49,10 +49,6 @@ WATCHED = {"environment": Watched}
 def _reset():
     EVENTS.clear()
     BROKEN.clear()
-
-
-async def hang(_):
-    await asyncio.Event().wait()
 
 
 async def test_the_timeline_reads_as_a_story_and_only_model_calls_use_the_model_queue(
@@ -190,7 +186,7 @@ async def test_skipping_verification_still_seeds_and_closes(client):
 async def test_an_episode_stopped_in_temporal_gets_its_outcome_and_clean_up(
     client, temporal, model, action, kind
 ):
-    model.script = hang
+    model.script = stall_after(0)
     run = await client.run(WATCHED, [task(5)])
     await eventually(lambda: model.requests)
     await getattr(temporal.get_workflow_handle(f"{run.id}.0.0"), action)()

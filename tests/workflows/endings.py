@@ -1,0 +1,135 @@
+"""An episode for each kind of ending. To record those that have no history yet:
+
+    python -m tests.workflows.endings
+
+A history stands for episodes in flight on users' servers, so one is never recorded again. A change
+that breaks its replay needs `workflow.patched`.
+"""
+
+import asyncio
+import gzip
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import perdure
+from perdure.environments.counter import Counter
+from tests.support.history import eventually
+from tests.support.model import ScriptedModel, calls, error, follows_the_prompt, says, stall_after
+from tests.support.tasks import task
+
+HISTORIES = Path(__file__).parent / "histories"
+
+
+class Faulty(Counter):
+    at: str = ""
+
+    def seed(self, task):
+        assert self.at != "seed"
+
+    def increment_counter(self, count: int):
+        assert self.at != "tool"
+
+    def verify(self, task, response):
+        assert self.at != "verify"
+        return perdure.Verdict(1, mask_sample=self.at == "mask")
+
+    def close(self):
+        assert self.at != "close"
+
+
+def faulty(at):
+    return {"environment": {"type": Faulty, "fields": {"at": at}}}
+
+
+@dataclass
+class Ending:
+    termination: str
+    recipe: dict = field(default_factory=dict)
+    script: object = follows_the_prompt
+    meddle: str | None = None
+
+    async def play(self, client, model):
+        """The run's id, and its one outcome."""
+        model.script, model.requests = self.script, []
+        run = await client.run({"environment": "counter"} | self.recipe, [task(1)])
+        temporal = (await client._backend.connection()).client
+        episode = temporal.get_workflow_handle(f"{run.id}.0.0")
+        if self.meddle:
+            await eventually(lambda: model.requests)
+        match self.meddle:
+            case "cancel" | "terminate":
+                await getattr(episode, self.meddle)()
+            case "cancel run" | "terminate run":
+                await getattr(temporal.get_workflow_handle(run.id), self.meddle.split()[0])()
+            case "pause":
+                await run.pause()
+                await asyncio.sleep(2)
+                await run.unpause()
+            case "retry":
+                assert [outcome.kind async for outcome in run] == ["model_rejected"]
+                model.script = follows_the_prompt
+                await run.retry()
+        [outcome] = [outcome async for outcome in run]
+        return run.id, outcome
+
+
+async def slowly(request):
+    await asyncio.sleep(0.5)
+    return follows_the_prompt(request)
+
+
+def endless(_):
+    return calls(("get_counter_value", {}))
+
+
+def rejected(_):
+    return error(400, "no")
+
+
+ENDINGS = {
+    "scored": Ending("completed"),
+    "masked": Ending("completed", faulty("mask")),
+    "unverified": Ending("completed", {"skip_verification": True}),
+    "left-open": Ending("completed", faulty("close")),
+    "paused": Ending("completed", script=slowly, meddle="pause"),
+    "retried": Ending("completed", script=rejected, meddle="retry"),
+    "unexecuted": Ending("unexecuted_tool_calls", {"agent": {"execute_tools": False}}),
+    "reasoning-only": Ending("incomplete_reasoning", script=lambda _: says(None, reasoning="r")),
+    "turn-limit": Ending("max_turns", {"agent": {"max_turns": 2}}, endless),
+    "agent-time-limit": Ending("agent_time_limit", {"limits": {"agent": 1}}, stall_after(1)),
+    "episode-time-limit": Ending("episode_time_limit", {"limits": {"episode": 1}}, stall_after(1)),
+    "seed-failed": Ending("environment_error", faulty("seed")),
+    "model-failed": Ending("model_rejected", script=rejected),
+    "tool-failed": Ending("environment_error", faulty("tool")),
+    "verify-failed": Ending("verifier_error", faulty("verify")),
+    "cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel"),
+    "terminated": Ending("terminated", script=stall_after(0), meddle="terminate"),
+    "run-cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel run"),
+    "run-terminated": Ending("cancelled", script=stall_after(0), meddle="terminate run"),
+}
+LONG = {"continued-as-new": Ending("max_turns", {"agent": {"max_turns": 170}}, endless)}
+
+
+def anonymous(history):
+    """Histories name the machine that made them: its host, and its paths in stack traces."""
+    history = re.sub(r'"stackTrace": "(\\.|[^"\\])*"', '"stackTrace": ""', history)
+    return re.sub(r'"\d+@[^"]*"', '"worker"', history)
+
+
+async def record():
+    with tempfile.TemporaryDirectory() as home, ScriptedModel() as model:
+        async with perdure.connect(home=home, model_url=model.url) as client:
+            temporal = (await client._backend.connection()).client
+            for name, ending in (ENDINGS | LONG).items():
+                if not (path := HISTORIES / f"{name}.json.gz").exists():
+                    run, _ = await ending.play(client, model)
+                    await asyncio.sleep(1)
+                    found = temporal.list_workflows(f"PerdureRun='{run}'").map_histories()
+                    texts = [anonymous(history.to_json()) async for history in found]
+                    path.write_bytes(gzip.compress(f"[{','.join(texts)}]".encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    asyncio.run(record())

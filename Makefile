@@ -2,13 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow soak lint
 
 demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --ignore tests/crash
+	$(BIN)/pytest -q -n 3 --ignore tests/crash --ignore tests/scale
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -q -n 2 tests/crash tests/scale
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m tests.crash.soak $(SEED)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

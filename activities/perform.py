@@ -20,6 +20,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.log import log
 from perdure.messages import Progress, Step, closing_due
+from perdure.recipe.schema import Recipe
 from perdure.types import EpisodeId, Json, Task
 
 _CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
@@ -101,7 +102,7 @@ async def _record(
             if on_timeout and step.budget.seconds > 0:
                 await on_timeout()
             if step.budget.limit != "agent":
-                raise _timeout(step) from None
+                raise _timeout(step, context.plan.recipe) from None
             record = context.record(termination=OUT_OF_TIME)
     except Fault as fault:
         if step.name not in _CLOSES or not attempt.final(fault):
@@ -125,9 +126,11 @@ async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: 
             await asyncio.sleep(1)
 
 
-def _timeout(step: Step) -> Fault:
+def _timeout(step: Step, recipe: Recipe) -> Fault:
     limit = step.budget.limit
     cause = f"It reached limits.{limit} during its {step.name} step."
+    if limit == "verify" and recipe.concurrency < recipe.repeats:
+        cause += " A verifier that waits for all of a task's repeats needs as much concurrency."
     if limit in ("episode", "cleanup"):
         return Permanent(f"{limit}_time_limit", cause)
     return Transient(f"{step.name}_timeout", cause)

@@ -32,7 +32,8 @@ def measure(size: int) -> str:
         status = Path(f"/proc/{run.popen.pid}/status").read_text()
         peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
         shell.run("cancel", "out")
-        counts = re.findall(r"episodes +(.*)", run.wait(1).output)[-1]
+        run.wait(1)
+        counts = {k: v for k, v in shell.status().items() if k in ("scored", "failures", "pending")}
         return f"{size:,} tasks: first row at {first_row:.1f} s, peak {peak:.0f} MiB; {counts}"
 
 

@@ -18,7 +18,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan, Queues
 from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
-from perdure.models.request import body_for
+from perdure.models.request import APIS
 from perdure.recipe.schema import Recipe, flatten
 from perdure.text import count, one_line
 from perdure.types import Json
@@ -62,7 +62,7 @@ def _checked(recipe: Recipe) -> tuple[Code, Resources]:
 
 def _row(recipe: Recipe, needs_prompt: bool, given: Any) -> Json:
     row = flat_row(given, needs_prompt=needs_prompt)
-    body_for(recipe.model, params_of(row) | {"input": prompt_of(row)}, None)
+    APIS[recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)
     return row
 
 

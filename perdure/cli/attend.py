@@ -1,5 +1,6 @@
 """Staying with a run until it is over: writing its files, showing its progress, summing it up."""
 
+import asyncio
 import shlex
 from urllib.parse import quote
 
@@ -9,6 +10,7 @@ from perdure.cli.folder import Folder
 from perdure.cli.progress import progress
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import say
+from perdure.errors import PerdureError
 from perdure.gym.files import FAILURES, ROLLOUTS, GymFiles
 from perdure.journal.run import RunState
 from perdure.text import count
@@ -17,24 +19,55 @@ from perdure.text import count
 async def attend(backend: Backend, state: RunState, folder: Folder, *, stay: bool = True) -> int:
     """The exit status. The caller has claimed the folder."""
     files = GymFiles(folder.path, state, backend.outcome)
-    await files.open(backend.journal)
+    files.open()
+    # A large dataset's inputs are written while its first episodes run.
+    inputs = asyncio.create_task(files.write_inputs(backend.journal))
+    try:
+        await asyncio.wait([inputs], timeout=1)
+        if not state.over:
+            await backend.launch(state)
+            await _introduce(backend, state)
+        if stay or state.over:
+            await _follow(backend, state, files, folder)
+        await inputs
+    finally:
+        inputs.cancel()
+        await asyncio.wait([inputs])
     if not state.over:
-        await backend.launch(state)
-        await _introduce(backend, state)
-        if not stay:
-            return 0
+        return 0
+    failed = any(result.failure for result in state.results.values())
+    return int(failed or len(state.results) < state.plan.episodes)
+
+
+def exit_status(status: int | None) -> int:
+    """`status` is None after Ctrl-C."""
+    if status is None:
+        say("Stopped. Finished steps are kept: run the same command again to go on.")
+    return 1 if status is None else status
+
+
+async def _follow(backend: Backend, state: RunState, files: GymFiles, folder: Folder) -> None:
     try:
         with progress(state) as update:
             async for results in backend.watch(state):
                 for result in results:
                     await files.add(result)
                 update()
-    finally:
-        await files.close()
-        say("", f"Run {state.plan.run}", *summary_lines(state))
-        say(f"  {'rollouts':<12} {folder.path / ROLLOUTS}", *_advice(state, folder))
-    failed = any(result.failure for result in state.results.values())
-    return int(failed or len(state.results) < state.plan.episodes)
+    except OSError as error:
+        raise PerdureError(
+            f"The results cannot be written to {folder.path}: {error}. Finished steps are kept. "
+            "Mend that, then run the same command again."
+        ) from None
+    except asyncio.CancelledError:
+        await _sum_up(state, files, folder)
+        raise
+    await _sum_up(state, files, folder)
+
+
+async def _sum_up(state: RunState, files: GymFiles, folder: Folder) -> None:
+    await files.close()
+    say("", f"Run {state.plan.run}", *summary_lines(state))
+    say(f"  {'rollouts':<12} {folder.path / ROLLOUTS}", *_advice(state, folder))
 
 
 async def _introduce(backend: Backend, state: RunState) -> None:
@@ -51,13 +84,8 @@ async def _introduce(backend: Backend, state: RunState) -> None:
 def _advice(state: RunState, folder: Folder) -> list[str]:
     path = shlex.quote(str(folder.path))
     if not state.over:
-        if state.plan.queues.private:
-            return ["", "Stopped. Finished steps are kept: run the same command again to go on."]
-        return [
-            "",
-            "The run goes on with its workers. Run the same command again to follow it,",
-            f"or stop it with: perdure cancel {path}",
-        ]
+        elsewhere = [f"The run goes on with its workers, until: perdure cancel {path}"]
+        return ["", *([] if state.plan.queues.private else elsewhere)]
     if state.suspect:
         return [
             "",

@@ -5,7 +5,7 @@ from contextlib import aclosing, chdir
 from pathlib import Path
 
 from perdure.backend import Backend
-from perdure.cli.attend import attend
+from perdure.cli.attend import attend, exit_status
 from perdure.cli.folder import Folder, RunFile
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.errors import BadInput
@@ -18,7 +18,7 @@ from perdure.text import count
 def retry(path: Path, settings: list[Setting], verbose: bool) -> int:
     start_logging(verbose)
     status = run_until_signal(_retry(Folder(path), settings))
-    return 1 if status is None else status
+    return exit_status(status)
 
 
 async def _retry(folder: Folder, settings: list[Setting]) -> int:

@@ -4,7 +4,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 from perdure.backend import Backend, new_id
-from perdure.cli.attend import attend
+from perdure.cli.attend import attend, exit_status
 from perdure.cli.folder import Folder, RunFile
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.errors import BadInput
@@ -32,7 +32,7 @@ def run(source: str, settings: list[Setting], output: Path, detach: bool, verbos
             recipe={},
         )
         status = run_until_signal(_run(draft, folder, content, earlier is not None, detach))
-    return 1 if status is None else status
+    return exit_status(status)
 
 
 async def _run(draft: Draft, folder: Folder, content: RunFile, resuming: bool, detach: bool) -> int:

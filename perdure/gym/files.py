@@ -1,5 +1,6 @@
 """NeMo Gym's four output files. The journal is the truth, and they are made from it."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -29,13 +30,17 @@ class GymFiles:
         self._scored: set[Slot] = set()
         self._failed: list[Result] = []
 
-    async def open(self, journal: Journal) -> None:
-        """Keep the rows that are whole and right. `add` supplies the rest."""
+    async def write_inputs(self, journal: Journal) -> None:
         plan = self._state.plan
         with replacing(self._folder / INPUTS) as file:
-            for task in range(plan.tasks):
-                row = await journal.row(plan, task)
-                file.writelines(_line(input_row(plan, row, n)) for n in range(plan.recipe.repeats))
+            for number in range(plan.episodes):
+                task, repeat = divmod(number, plan.recipe.repeats)
+                file.write(_line(input_row(plan, await journal.row(plan, task), repeat)))
+                if number % 128 == 0:
+                    await asyncio.sleep(0)
+
+    def open(self) -> None:
+        """Keep the rows that are whole and right. `add` supplies the rest."""
         rollouts = self._folder / ROLLOUTS
         with replacing(rollouts) as file, suppress(FileNotFoundError), rollouts.open("rb") as old:
             file.writelines(line for line in old if self._vouch_for(line))

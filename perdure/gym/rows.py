@@ -12,6 +12,7 @@ from perdure.text import parse_json, shorten
 from perdure.types import Json
 
 PARAMS = "responses_create_params"
+_SAMPLING = tuple(Sampling.model_fields)
 _ROLES = ("system", "developer", "user", "assistant")
 _NEEDS = {
     "function_call": ("call_id", "name", "arguments"),
@@ -107,7 +108,8 @@ def _check_params(params: Json) -> None:
     if params.get("metadata"):
         extra_body_of(params)
     try:
-        Sampling.model_validate({k: params[k] for k in Sampling.model_fields if k in params})
+        if sampling := {key: params[key] for key in _SAMPLING if key in params}:
+            Sampling.model_validate(sampling)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise ValueError(f"{PARAMS}.{error['loc'][0]}: {error['msg']}") from None

@@ -20,10 +20,10 @@ def sampling(model: ModelSpec, params: Json) -> Json:
     """Field by field: the flag, else the row, else the recipe. What nobody set is left out."""
     weakest_first = (
         model.extra_body,
-        model.sampling.model_dump(),
+        vars(model.sampling),
         extra_body_of(params),
         params,
-        model.override.model_dump(),
+        vars(model.override),
     )
     return {
         name: layer[spelling]

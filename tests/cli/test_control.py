@@ -5,9 +5,13 @@ import json
 import shutil
 import signal
 import threading
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
+from tests.support.history import eventually
 from tests.support.model import error, follows_the_prompt, says, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import run_command, task, tasks
@@ -223,23 +227,29 @@ def test_r27_a_wrong_model_name_can_be_mended_while_nothing_was_sampled(shell, m
     assert "3 scored" in shell.run(*run_command(model, "--model", "right"))
 
 
-def test_r8_downtime_is_not_charged_to_the_agent_and_time_used_is(alone, model):
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
+def test_r8_downtime_is_not_charged_to_the_agent_and_time_used_is(alone, model, stop):
     async def script(request):
-        await asyncio.sleep(
-            600 if len(request.results) == stall_at else 0 if request.results else 1
-        )
+        await asyncio.sleep(0 if request.results else 1)
+        await eventually(lambda: len(request.results) != stall_at)
         return follows_the_prompt(request)
 
     model.script, stall_at = script, 1
     write_rows(alone.folder / "tasks.jsonl", tasks(1))
-    command = run_command(model, "--set", "limits.agent=5")
+    command = run_command(model, "--set", "limits.agent=8")
     running = alone.start(*command)
     until(lambda: len(model.requests) == 2)
-    running.kill(family=True)
-    threading.Event().wait(6)
+    for process in (everything := running.family()):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(stop)
+    time.sleep(9)
     stall_at = 3
-
-    alone.run(*command)
+    if stop == signal.SIGSTOP:
+        for process in everything:
+            process.resume()
+    else:
+        running = alone.start(*command)
+    running.wait(0)
 
     [row] = rollouts(alone)
     assert (row["reward"], row["perdure"]["termination"]) == (1, "agent_time_limit")

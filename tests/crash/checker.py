@@ -21,6 +21,7 @@ class Report:
     faults: int = 0
     paid_again: int = 0
     """Answers less distinct calls, counting only answers to callers that were still there."""
+    reported_open: int = 0
     exposed: int = 0
     """The sum, over faults, of the episodes in flight."""
 
@@ -31,6 +32,7 @@ def check(ledger, rows, rewards):
     outcomes = defaultdict(list)
     for row in rows:
         outcomes[row["number"]].append(row)
+        report.reported_open += bool(row["perdure"].get("left_open"))
     for task in outcomes.keys() - rewards.keys():
         report.problems["doubled"].append(f"task {task} is not in the dataset")
     for task, story in _stories(ledger, rewards).items():

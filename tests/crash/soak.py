@@ -26,6 +26,7 @@ def soak(seed, kills, shared):
     counts["kills in all"] = world.kills
     counts["episodes in flight, summed over faults"] = report.exposed
     counts["answered calls paid again"] = report.paid_again
+    counts["reported as possibly left open"] = report.reported_open
     return counts, dict(report.problems)
 
 
@@ -34,8 +35,8 @@ def main(seed=1, kills=200):
     began = time.monotonic()
     with ProcessPoolExecutor(2) as pool:
         halves = list(pool.map(soak, [seed, seed + 1], [kills // 2] * 2, [True, False]))
-    for name, number in sorted(sum((counts for counts, _ in halves), Counter()).items()):
-        print(f"{number:6} {name}")
+    for name in sorted({name for counts, _ in halves for name in counts}):
+        print(f"{sum(counts[name] for counts, _ in halves):6} {name}")
     for kind in PROBLEMS:
         found = [detail for _, problems in halves for detail in problems.get(kind, [])]
         print(f"{len(found):6} {kind}", *found[:10], sep="\n         ")

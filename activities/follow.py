@@ -8,7 +8,7 @@ from typing import Any
 
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
-from temporalio.exceptions import TerminatedError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import attributes
@@ -54,7 +54,7 @@ class Follower:
                 failure = Failure(
                     step="outcome", kind=damage.kind, cause=str(damage), permanent=True
                 )
-                return result_of(row, Episode(self.id, failure=failure), self.round)
+                return result_of(row, Episode.unreadable(self.id, failure), self.round)
             except (RPCError, OSError) as error:
                 log.debug("will follow the episode again", episode=self.id, cause=error)
                 await asyncio.sleep(1)
@@ -78,17 +78,21 @@ class Follower:
         episode = await self.journal.episode(self.id)
         cut_short: Failure | None = None
         while True:
-            if episode.round == self.round:
+            if not episode.over(self.round):
                 await self._start(episode, cut_short)
             error = await self._closed()
             episode = await self.journal.episode(self.id)
-            if episode.round > self.round:
+            if episode.over(self.round):
                 return episode
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, ApplicationError) and cause.type == DamagedJournal.KIND:
+                # Cleaning up would write where the missing record has to be put back.
+                raise DamagedJournal(cause.message)
             # Temporal has forgotten the workflow, or else it was stopped before it could close.
             if error:
                 kind = "terminated" if isinstance(error, TerminatedError) else "workflow_failed"
-                cause = f"Its workflow was stopped in Temporal: {error}"
-                cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=cause)
+                said = f"Its workflow was stopped in Temporal: {cause or error}"
+                cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
                 # Its last step learns of that at its next heartbeat, and has to stop first.
                 await asyncio.sleep(heartbeat_for(self.plan) / 2)
                 episode = await self.journal.episode(self.id)
@@ -101,7 +105,9 @@ class Follower:
             queues=self.plan.queues,
             limits=self.plan.recipe.limits,
             heartbeat=heartbeat_for(self.plan),
-            progress=progress_of(episode).model_copy(update={"failure": failure}),
+            progress=progress_of(episode).model_copy(
+                update={"failure": failure, "round": self.round}
+            ),
             paused=self.paused,
         )
         reuse = WorkflowIDReusePolicy

@@ -14,6 +14,8 @@ from perdure.models.request import APIS, body_for
 from perdure.models.server import ModelServer
 from perdure.text import parse_json
 
+_HUNG = 600
+"""Seconds without any answer after which a server that used to answer is taken to have hung."""
 _ABOUT_ARGUMENTS = {
     "model_rejected": re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE),
     # A 5xx is usually a passing fault, so it has to be plainer about the cause.
@@ -27,13 +29,19 @@ class ModelStep:
 
     @activity.defn(name="model")
     async def call(self, step: Step) -> Progress:
-        async def rule_out_an_outage() -> None:
-            """Time that ran out on a dead server is not the agent's doing, nor this call's."""
-            await self._server.check()
-            if step.budget.limit == "model":
-                self._server.check_silence(at_least=step.budget.seconds / 2)
+        return await perform(self.journal, step, self._call, on_timeout=self._rule_out_an_outage)
 
-        return await perform(self.journal, step, self._call, on_timeout=rule_out_an_outage)
+    async def _rule_out_an_outage(self, context: Context) -> None:
+        """Time that ran out on a dead server is not the agent's doing, nor this call's."""
+        server, budget = self._server, context.step.budget
+        await server.check()
+        if budget.limit == "model":
+            server.check_silence(budget.seconds / 2, "Calls are reaching limits.model.")
+        too_long = _HUNG if context.episode.turns else budget.seconds / 2
+        # It may have been a long sample after all, so it is not drawn again unasked.
+        if budget.limit == "agent" and server.silence() >= too_long:
+            cause = f"limits.agent ran out while {server.url} was answering no call at all."
+            raise Permanent("model_timeout", cause)
 
     async def _call(self, context: Context) -> Record:
         model, episode = context.plan.recipe.model, context.episode

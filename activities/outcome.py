@@ -17,4 +17,4 @@ class OutcomeStep:
         return await perform(self.journal, step, self._record)
 
     async def _record(self, context: Context) -> Record:
-        return context.record(amended=context.plan.amended)
+        return context.record(round=context.step.round, amended=context.plan.amended)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from cachetools import TTLCache
 from structlog.contextvars import bound_contextvars
 from temporalio import activity
 
@@ -23,6 +24,8 @@ from perdure.messages import Progress, Step, closing_due
 from perdure.recipe.schema import Recipe
 from perdure.types import EpisodeId, Json, Task
 
+# A full disk stops Temporal too, so an attempt that holds finished work may be given up for lost.
+_unwritten: TTLCache[tuple[EpisodeId, str, str], Record] = TTLCache(10_000, ttl=3600)
 _CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
 
 
@@ -49,13 +52,14 @@ class Context:
 
 
 Work: TypeAlias = Callable[[Context], Coroutine[Any, Any, Record]]
+OnTimeout: TypeAlias = Callable[[Context], Awaitable[None]]
 
 
 async def perform(
     journal: Journal,
     step: Step,
     work: Work,
-    on_timeout: Callable[[], Awaitable[None]] | None = None,
+    on_timeout: OnTimeout | None = None,
 ) -> Progress:
     """`on_timeout` may raise a fault that better explains why the time ran out."""
     id, attempt = EpisodeId.parse(step.episode), Attempt(step)
@@ -69,7 +73,8 @@ async def perform(
                     context = Context(
                         step, plan, (await journal.row(plan, id.task)).fields, episode
                     )
-                    record = await _record(attempt, context, work, on_timeout)
+                    held = _unwritten.pop((id, episode.digest, step.name), None)
+                    record = held or await _record(attempt, context, work, on_timeout)
                     episode = await _append(journal, attempt, episode, record)
                 progress = progress_of(episode)
         except asyncio.CancelledError:
@@ -85,12 +90,12 @@ async def perform(
 def _still_to_do(step: Step, episode: Episode) -> bool:
     """Closing takes the next free position, and so fences off any step that is running late."""
     if step.name in (*_CLOSES, "outcome"):
-        return episode.round == step.round and closing_due(step.name, episode.due)
+        return episode.round <= step.round and closing_due(step.name, episode.due)
     return episode.position == step.position
 
 
 async def _record(
-    attempt: Attempt, context: Context, work: Work, on_timeout: Callable[[], Awaitable[None]] | None
+    attempt: Attempt, context: Context, work: Work, on_timeout: OnTimeout | None
 ) -> Record:
     step = context.step
     # What a seed is creating can be closed only once the seed has said what it is.
@@ -100,7 +105,7 @@ async def _record(
             record = await attempt.timed(lambda: work(context), patience)
         except OutOfTime:
             if on_timeout and step.budget.seconds > 0:
-                await on_timeout()
+                await on_timeout(context)
             if step.budget.limit != "agent":
                 raise _timeout(step, context.plan.recipe) from None
             record = context.record(termination=OUT_OF_TIME)
@@ -120,6 +125,7 @@ async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: 
         try:
             return await journal.append(episode, record)
         except OSError as error:
+            _unwritten[episode.id, episode.digest, record.step] = record
             if not attempt.stalled:
                 attempt.stalled = f"The journal at {journal.store.url} cannot be written: {error}"
                 log.error("waiting for the journal", cause=attempt.stalled)

@@ -17,6 +17,8 @@ from perdure.journal.journal import Journal
 from perdure.messages import Progress, Step
 from perdure.types import Json
 
+_EARLIER_SEED = "whatever an earlier attempt at the seed made: name it after self.episode_id"
+
 
 class EnvironmentSteps:
     """The base of the activities that run an environment's code."""
@@ -47,6 +49,7 @@ class ResourceSteps(EnvironmentSteps):
             observation=[user_message(seen.content)] if seen.content else [],
             tools=params_of(context.row).get("tools") or resources.tools,
             environment=diff({}, seen.state),
+            left_open=_EARLIER_SEED if seen.unlabelled and activity.info().attempt > 1 else None,
         )
 
     async def _restore(self, context: Context) -> Record:

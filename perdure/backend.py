@@ -77,9 +77,8 @@ class Backend:
             if (was.queues if was else own).private:
                 draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
             if old:
-                state = replace(
-                    old, plan=await next_plan(self.journal, old, draft, mending=mending)
-                )
+                plan = await next_plan(self.journal, old, draft, mending=mending)
+                state = replace(old, plan=plan)
             else:
                 state = RunState(first_plan(run, draft, own))
             await self._check_reach(state, mending)
@@ -131,33 +130,23 @@ class Backend:
 
     async def outcome(self, plan: Plan, result: Result) -> Outcome:
         id = EpisodeId(plan.run, *result.slot)
-        try:
-            episode = await self.journal.episode(id)
-        except DamagedJournal:
-            if not result.failure:
-                raise
-            episode = Episode(id)
-        if not result.failure and not episode.ended:
+        if result.failure and result.failure.kind == DamagedJournal.KIND:
+            episode = Episode.unreadable(id, result.failure)
+        elif not (episode := await self.journal.episode(id)).over(result.round):
             self.journal.vouch(episode, episode.position + 1, "")
         row = await self.journal.row(plan, id.task)
         return outcome_of(plan, row, replace(episode, failure=result.failure))
 
     async def _check_reach(self, state: RunState, mending: bool) -> None:
         """Before a plan is stored, so that a wrong address changes nothing."""
-        plan = state.plan
-        failures = [result.failure for result in state.results.values() if result.failure]
-        if not (
-            state.running
-            or state.requeued
-            or state.pending
-            or state.resumable()
-            or (mending and failures)
-        ):
-            return
-        only_scoring = state.over and mending and all(f.step == "verify" for f in failures)
+        plan, failures = state.plan, [result.failure for result in state.results.values()]
+        retried = {failure.step for failure in failures if failure and mending}
+        unfinished = state.running or state.requeued or state.pending or state.resumable()
         if not plan.queues.private:
-            await self.connection()
-        elif plan.recipe.model.url and not only_scoring:
+            if unfinished or retried:
+                await self.connection()
+        # A mended verifier needs no model.
+        elif plan.recipe.model.url and (unfinished or retried - {"verify"}):
             await self.workers.reach(plan.recipe.model.url)
 
     async def _let_go(self, state: RunState) -> None:

@@ -40,8 +40,10 @@ class Permanent(Fault):
 class DamagedJournal(Permanent):
     """A stored record is missing, or is not what was written."""
 
+    KIND = "journal_damaged"
+
     def __init__(self, cause: str) -> None:
-        super().__init__("journal_damaged", cause)
+        super().__init__(self.KIND, cause)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

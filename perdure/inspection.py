@@ -50,6 +50,26 @@ async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
     return sorted(filter(None, found), key=lambda episode: -episode.age)
 
 
+async def dispatcher_trouble(temporal: Client, state: RunState) -> str | None:
+    """What the run's dispatcher keeps failing on, if anything."""
+    try:
+        raw = (await temporal.get_workflow_handle(state.plan.run).describe()).raw_description
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return None
+    for pending in raw.pending_activities:
+        # One that is at work has a heartbeat, whatever happened to the attempt before.
+        beating = pending.last_heartbeat_time.seconds > pending.last_attempt_complete_time.seconds
+        if (
+            pending.last_failure.application_failure_info.type
+            and not beating
+            and pending.attempt > 2
+        ):
+            return f"its dispatcher, which fails with: {pending.last_failure.message}"
+    return None
+
+
 def waits_for(state: RunState, episodes: list[InFlight]) -> dict[str, int]:
     """What the run is waiting for, with the number of episodes that each thing holds up."""
     reasons = [episode.waiting_for for episode in episodes if episode.waiting_for]

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its code when it runs, which keeps --help quick."""
 
+import errno
 import io
 import os
 import sys
@@ -193,5 +194,7 @@ def main() -> None:
     except (PerdureError, OSError) as error:
         from perdure.text import printable, redact
 
-        print(f"perdure: {printable(redact(str(error)))}", file=sys.stderr)
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        cure = ". Make room for the output folder and the journal, then run this again." * full
+        print(f"perdure: {printable(redact(str(error)))}{cure}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -24,17 +24,20 @@ async def attend(backend: Backend, state: RunState, folder: Folder, *, stay: boo
     inputs = asyncio.create_task(files.write_inputs(backend.journal))
     try:
         await asyncio.wait([inputs], timeout=1)
+        _raise_if_failed(inputs)
         if not state.over:
             await backend.launch(state)
             await _introduce(backend, state)
         if stay or state.over:
-            await _follow(backend, state, files, folder)
+            await _follow(backend, state, files, folder, inputs)
         await inputs
     finally:
         inputs.cancel()
         await asyncio.wait([inputs])
     if not state.over:
         return 0
+    if damage := list(files.unreadable.values()):
+        raise PerdureError(f"{count(len(damage), 'row')} could not be written. {damage[0]}")
     failed = any(result.failure for result in state.results.values())
     return int(failed or len(state.results) < state.plan.episodes)
 
@@ -46,12 +49,15 @@ def exit_status(status: int | None) -> int:
     return 1 if status is None else status
 
 
-async def _follow(backend: Backend, state: RunState, files: GymFiles, folder: Folder) -> None:
+async def _follow(
+    backend: Backend, state: RunState, files: GymFiles, folder: Folder, inputs: asyncio.Task[None]
+) -> None:
     try:
         with progress(state) as update:
             async for results in backend.watch(state):
                 for result in results:
                     await files.add(result)
+                _raise_if_failed(inputs)
                 update()
     except OSError as error:
         raise PerdureError(
@@ -62,6 +68,11 @@ async def _follow(backend: Backend, state: RunState, files: GymFiles, folder: Fo
         await _sum_up(state, files, folder)
         raise
     await _sum_up(state, files, folder)
+
+
+def _raise_if_failed(task: asyncio.Task[None]) -> None:
+    if task.done():
+        task.result()
 
 
 async def _sum_up(state: RunState, files: GymFiles, folder: Folder) -> None:

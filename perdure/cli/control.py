@@ -91,4 +91,4 @@ async def _set_paused(content: RunFile, paused: bool) -> None:
         if paused and state.over:
             return say(f"Run {content.run} is already over.")
         await backend.journal.command(state, "pause" if paused else "unpause")
-    say("Paused. Steps in flight will finish, and no others begin." if paused else "Unpaused.")
+    say("Paused. Each episode stops after the step it is in." if paused else "Unpaused.")

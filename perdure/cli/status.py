@@ -12,7 +12,7 @@ from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import clock, say
 from perdure.errors import BadInput
 from perdure.gym.metrics import summary
-from perdure.inspection import InFlight, in_flight, waits_for
+from perdure.inspection import InFlight, dispatcher_trouble, in_flight, waits_for
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
 from perdure.journal.store import open_store
@@ -53,22 +53,29 @@ async def _live(
     if state.over:
         return [], {}
     if stopped:
-        return [], {"the same `perdure run` command": left}
+        return [], dict.fromkeys(
+            ["the same `perdure run` command"] + ["`perdure unpause`"] * state.paused, left
+        )
     ports = Embedded(location.home).running()
     if not (address := location.address or (ports and ports.address)):
         return [], {"Temporal, which is starting": left}
     try:
         async with asyncio.timeout(20):
-            episodes = await in_flight(await dial(location, address), state)
+            temporal = await dial(location, address)
+            episodes = await in_flight(temporal, state)
+            trouble = await dispatcher_trouble(temporal, state)
     except (BadInput, RPCError, TimeoutError):
         return [], {f"Temporal at {address}, which does not answer": left}
-    return episodes, waits_for(state, episodes)
+    return episodes, {trouble: left} if trouble else waits_for(state, episodes)
 
 
 def _phase(state: RunState, stopped: bool) -> str:
     if not state.over:
         return "stopped" if stopped else "paused" if state.paused else "running"
-    return "cancelled" if state.cancelled else "halted" if state.suspect else "finished"
+    cut_short = state.pending or any(r.termination == "cancelled" for r in state.results.values())
+    return (
+        "cancelled" if state.cancelled and cut_short else "halted" if state.suspect else "finished"
+    )
 
 
 def _line(episode: InFlight) -> str:

@@ -31,7 +31,9 @@ class InProcess:
         with _faults("environment_error", "seed"):
             environment = self._restore(session)
             first = await invoke(session.episode, environment.seed, session.task)
-            return Observed(None if first is None else as_content(first, "seed"), save(environment))
+            content = None if first is None else as_content(first, "seed")
+            unlabelled = not self.survives_close and not hasattr(environment, "_labelled")
+            return Observed(content, save(environment), unlabelled=unlabelled)
 
     async def call(self, session: Session, call: ToolCall) -> Observed:
         offered = [tool["name"] for tool in session.tools if "name" in tool]

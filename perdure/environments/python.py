@@ -27,11 +27,12 @@ class Environment(BaseModel):
     model_config = ConfigDict(
         ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
     )
-    __slots__ = ("_episode_id",)
+    __slots__ = ("_episode_id", "_labelled")
 
     @property
     def episode_id(self) -> str:
         """The same for every step and attempt. Name outside resources after it."""
+        object.__setattr__(self, "_labelled", True)
         return str(object.__getattribute__(self, "_episode_id"))
 
     def seed(self, task: Task) -> Any:

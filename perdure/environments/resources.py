@@ -28,6 +28,8 @@ class Observed:
     state: Json
     invalid: bool = False
     """The call named no tool or did not fit its schema, so nothing ran."""
+    unlabelled: bool = False
+    """A seed may have made something that only its state, not the episode's id, leads back to."""
 
 
 class Resources(Protocol):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from perdure.errors import DamagedJournal
 from perdure.files import replacing
 from perdure.gym.metrics import aggregate_metrics
 from perdure.gym.results import input_row
@@ -29,6 +30,8 @@ class GymFiles:
         self._folder, self._state, self._outcome = folder, state, outcome
         self._scored: set[Slot] = set()
         self._failed: list[Result] = []
+        self.unreadable: dict[Slot, str] = {}
+        """Why each row that is missing could not be made."""
 
     async def write_inputs(self, journal: Journal) -> None:
         plan = self._state.plan
@@ -50,7 +53,11 @@ class GymFiles:
     async def add(self, result: Result) -> None:
         if result.slot in self._scored:
             return
-        row = (await self._outcome(self._state.plan, result)).row
+        try:
+            row = (await self._outcome(self._state.plan, result)).row
+        except DamagedJournal as damage:
+            self.unreadable[result.slot] = str(damage)
+            return
         with (self._folder / (FAILURES if result.failure else ROLLOUTS)).open("ab") as file:
             file.write(_line(row))
         if result.failure:

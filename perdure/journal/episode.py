@@ -24,6 +24,10 @@ class Record(Value):
     """What one step added."""
 
     step: StepName
+    parent: str = ""
+    """The digest of the record before, so that a chain can never be spliced."""
+    round: int = 0
+    """On the outcome: which round it ends."""
     seconds: float = 0
     retries: int = 0
     observation: tuple[Json, ...] = ()
@@ -60,7 +64,7 @@ class Episode:
     due: StepName | None = "seed"
     """After a failure's outcome this is the seed again, which is where a retry begins."""
     round: int = 0
-    """How many outcomes are on record: `perdure retry` starts a new round."""
+    """The first round that has no outcome. Each `perdure retry` plays a new one."""
 
     observation: tuple[Json, ...] = ()
     tools: tuple[Json, ...] | None = None
@@ -91,6 +95,14 @@ class Episode:
     seconds: float = 0
     agent_seconds: float = 0
 
+    @classmethod
+    def unreadable(cls, id: EpisodeId, failure: Failure) -> Self:
+        """Stands in for an episode whose records are damaged."""
+        return cls(id, failure=failure, left_open=("all of it, as its records cannot be read",))
+
+    def over(self, round: int) -> bool:
+        return self.round > round or self.due is None
+
     @property
     def ended(self) -> bool:
         return self.last is not None and self.last.step == "outcome"
@@ -108,7 +120,7 @@ class Episode:
             digest=digest,
             size=was.size + size,
             last=record,
-            round=was.round + (record.step == "outcome"),
+            round=record.round + 1 if record.step == "outcome" else was.round,
             observation=was.observation + record.observation,
             tools=was.tools if record.tools is None else record.tools,
             items=was.items + record.items,

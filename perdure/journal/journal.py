@@ -81,6 +81,8 @@ class Journal:
         """The episode up to its newest record. Only records that are not cached are read."""
         episode = self._live.get(id) or self._ended.get(id) or Episode(id)
         async for record, sealed in self._read_on(_folder(id), episode.position, Record):
+            if record.parent != episode.digest:
+                raise self._missing(id, episode.position - 1)
             episode = episode.after(record, sealed.digest, len(sealed.data))
         return self._keep(episode)
 
@@ -89,6 +91,7 @@ class Journal:
 
     async def append(self, episode: Episode, record: Record) -> Episode:
         """The episode with `record` added, or with whatever another writer put there first."""
+        record = record.model_copy(update={"parent": episode.digest})
         sealed = seal(record)
         if await self.store.create(_key(_folder(episode.id), episode.position), sealed.data):
             return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
@@ -96,11 +99,10 @@ class Journal:
 
     def vouch(self, episode: Episode, position: int, digest: str) -> None:
         """Check `episode` against what Temporal was told of it."""
-        if episode.position < position or (
-            episode.position == position and episode.digest != digest
-        ):
-            name = self._name(_key(_folder(episode.id), min(episode.position, position - 1)))
-            raise DamagedJournal(f"{name} is missing or was replaced. Restore it from a backup.")
+        if episode.position < position:
+            raise self._missing(episode.id, episode.position)
+        if episode.position == position and episode.digest != digest:
+            raise self._missing(episode.id, position - 1)
 
     async def run(self, run: str) -> RunState:
         return await self.refresh(RunState(await self.plan(run)))
@@ -142,6 +144,10 @@ class Journal:
         keep[episode.id] = episode
         drop.pop(episode.id, None)
         return episode
+
+    def _missing(self, id: EpisodeId, position: int) -> DamagedJournal:
+        name = self._name(_key(_folder(id), max(position, 0)))
+        return DamagedJournal(f"{name} is missing or was replaced. Restore it from a backup.")
 
     def _name(self, key: str) -> str:
         return f"{self.store.url}/{key}"

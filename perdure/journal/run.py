@@ -53,6 +53,7 @@ class RunState:
     requeued: dict[Slot, None] = field(default_factory=dict)
     cancelling: set[Slot] = field(default_factory=set)
     streak: list[Result] = field(default_factory=list)
+    resumed: set[Slot] = field(default_factory=set)
     paused: bool = False
     cancelled: bool = False
 
@@ -98,7 +99,8 @@ class RunState:
 
     def stands(self, result: Result) -> bool:
         """False for a failure that is being retried."""
-        return self.results.get(result.slot) is result and result.slot not in self.requeued
+        waits = result.slot in self.requeued and not self.over
+        return self.results.get(result.slot) is result and not waits
 
     def resumable(self) -> list[Slot]:
         """The failures that only show the run was halted, which resuming tries again."""
@@ -112,18 +114,20 @@ class RunState:
         self.arrivals.append(result)
         if result.failure is None:
             self.streak.clear()
-        # Later rounds do not count, or a block of bad rows would halt every resume.
-        elif result.failure.kind in _MODEL_FAULTS and result.round == 0:
-            self.streak.append(result)
+        # Those that have halted the run once do not count, or bad rows would halt every resume.
+        elif result.slot not in self.resumed:
+            kinds = (REFUSED,) if result.round else _MODEL_FAULTS
+            self.streak += [result] * (result.failure.kind in kinds)
 
     def _obey(self, command: Command) -> None:
         match command:
             case "resume":
-                self.requeued |= dict.fromkeys(self.resumable())
+                self.resumed = set(again := self.resumable())
+                self.requeued |= dict.fromkeys(again)
                 self.cancelled, self.streak = False, []
             case "retry":
                 self.requeued |= {s: None for s, result in self.results.items() if result.failure}
-                self.streak = []
+                self.streak, self.resumed = [], set()
             case "pause" | "unpause":
                 self.paused = command == "pause"
             case "cancel":

@@ -15,7 +15,11 @@ PATH = "chat/completions"
 _IN_CONTENT = "<think>"
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _THINKING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)", re.DOTALL)
-_CUT_OFF = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_CUT_OFF = {
+    **dict.fromkeys(("length", "model_length", "max_tokens"), "max_output_tokens"),
+    "content_filter": "content_filter",
+}
+_GAVE_UP = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource", "timeout")
 _RESPONSES_ONLY = (
     "background",
     "context_management",
@@ -55,7 +59,7 @@ def encode(request: Json, reasoning_field: str | None) -> Json:
 
 def decode(body: Json, label: str) -> Answer:
     choice = body["choices"][0]
-    if (finish := choice.get("finish_reason")) in ("abort", "error"):
+    if (finish := choice.get("finish_reason")) in _GAVE_UP:
         raise ValueError(f"the server gave up on it, with finish_reason {finish!r}")
     message = choice["message"]
     thought, text, field = _split_reasoning(message)
@@ -63,6 +67,8 @@ def decode(body: Json, label: str) -> Answer:
         function_call(call.get("id") or f"call_{label}_{n}", call.get("function") or {})
         for n, call in enumerate(message.get("tool_calls") or [])
     ]
+    if not (finish or thought or calls) and message.get("content") is None:
+        raise ValueError("it has no content and no finish_reason")
     items: list[Json] = []
     if thought:
         summary = [{"type": "summary_text", "text": thought}]

@@ -34,7 +34,8 @@ _HITS_EVERY_CALL = re.compile(
 
 def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault:
     cause = f"{url} answered {status}: {one_line(redact(_message(body)), 1000)}"
-    said = body[:4000]
+    # A validation error quotes the request, where any words at all may stand.
+    said = re.split(r"""input\\?["']:""", body[:4000])[0]
     if _MODEL_MISWROTE.search(said):
         return Permanent(UNPARSEABLE, cause)
     if status in (401, 402, 403, 404, 405) or status < 400 or _HITS_EVERY_CALL.search(said):
@@ -42,7 +43,8 @@ def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault
     # OpenAI's word for a request that alone is over the rate limit, and so can never be served.
     if status == 429 and "request too large" not in said.lower():
         return Unavailable("model_busy", cause, retry_after=_wait(retry_after))
-    if status in (400, 413, 422, 500) and _CONTEXT_FULL.search(said):
+    # Never a 5xx: llama.cpp words a cache that other requests have filled in the same way.
+    if status in (400, 413, 422) and _CONTEXT_FULL.search(said):
         return Permanent(OVERFLOW, cause)
     if status in (408, 425) or status >= 500:
         return Transient("model_error", cause, retry_after=_wait(retry_after))

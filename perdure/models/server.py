@@ -56,19 +56,15 @@ class ModelServer:
             raise Unavailable("model_down", f"The model server at {self.url} {trouble}.")
         self.up.set()
 
-    def check_silence(
-        self, at_least: float = 0, sign: str = "", retry_after: float | None = None
-    ) -> None:
-        """Raise Unavailable if the server lists its models but serves nobody.
+    def silence(self) -> float:
+        """For how long several episodes have called and none was answered. One proves nothing."""
+        return self._silent_for() if len(self._waiting) > 1 else -math.inf
 
-        Several episodes must be waiting, or the fault may be one request's. Patience is bounded,
-        because they may all be.
-        """
-        silent = self._silent_for()
-        if len(self._waiting) > 1 and at_least <= silent < _PATIENCE:
+    def check_silence(self, at_least: float, sign: str, retry_after: float | None = None) -> None:
+        """Raise Unavailable if the server serves nobody. Not for ever: it may be their requests."""
+        if at_least <= (silent := self.silence()) < _PATIENCE:
             cause = f"The model server at {self.url} has answered no call for {silent:.0f} s."
-            cause += f" {sign or 'Calls are reaching limits.model.'}"
-            raise Unavailable("model_down", cause, retry_after=retry_after)
+            raise Unavailable("model_down", f"{cause} {sign}", retry_after=retry_after)
 
     async def watch(self) -> None:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
@@ -104,7 +100,7 @@ class ModelServer:
         except Transient as fault:
             await self.check()
             if response.status_code in (502, 503):
-                self.check_silence(sign=str(fault), retry_after=fault.retry_after)
+                self.check_silence(0, str(fault), fault.retry_after)
             raise
 
     def _silent_for(self) -> float:
@@ -128,9 +124,8 @@ class ModelServer:
                 for base in self._bases:
                     response, text = await self._send("GET", f"{base}/models", None)
                     if response.status_code in (502, 503, 504):
-                        return (
-                            f"is not ready ({response.status_code}: {one_line(redact(text), 200)})"
-                        )
+                        said = one_line(redact(text), 200)
+                        return f"is not ready ({response.status_code}: {said})"
                     with suppress(ValueError, KeyError, TypeError):
                         self.models = [str(model["id"]) for model in parse_json(text)["data"]]
                         self._bases = [base]

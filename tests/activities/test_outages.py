@@ -77,6 +77,13 @@ async def test_r26_time_outs_on_a_server_that_answers_nobody_spend_no_tries(
     assert [outcome.reward async for outcome in run] == [1, 1]
 
 
+async def test_a_server_that_never_answers_is_not_scored_as_the_agents_time_limit(client, model):
+    model.script = stall_after(0)
+    run = await client.run({"environment": "counter", "limits": {"agent": 4}}, tasks(3))
+
+    assert [outcome.kind async for outcome in run] == ["model_timeout"] * 3
+
+
 async def test_a_call_that_alone_never_returns_fails_in_the_end(client, model):
     model.script = stall_after(0)
     outcome = await client.episode({"environment": "counter", "limits": {"model": 0.3}}, task(1))

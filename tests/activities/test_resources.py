@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from uuid import uuid4
 
 import pytest
 
@@ -78,3 +79,42 @@ async def test_a_tool_that_hangs_on_every_try_is_a_failure(client, model):
     assert outcome.row["perdure"]["left_open"] == [
         "the resources: block() was cut off, and is still running."
     ]
+
+
+class Handle(perdure.Environment):
+    """Its resource has a random name, as a temporary folder does."""
+
+    name: str = ""
+
+    def seed(self, task):
+        self.name = uuid4().hex
+        OUTSIDE[self.name] = 0
+        assert len(OUTSIDE) >= task.get("seeds", 1)
+
+    @perdure.tool
+    def look(self):
+        return self.name
+
+    def verify(self, task, response):
+        return 1
+
+    def close(self):
+        OUTSIDE.pop(self.name, None)
+
+
+async def test_a_rebuild_that_diverges_closes_what_it_made(client, model):
+    model.script = in_turn(calls(("look", {})), error(400, "not now"))
+    run = await client.run({"environment": Handle}, [task(0)])
+    assert [outcome.kind async for outcome in run] == ["model_rejected"]
+    await run.retry()
+
+    assert ([outcome.kind async for outcome in run], OUTSIDE) == (["session_lost"], {})
+
+
+async def test_what_an_earlier_seed_made_under_no_label_is_reported(client, model):
+    model.script = in_turn(says("done"))
+    outcome = await client.episode({"environment": Handle}, task(0) | {"seeds": 2})
+
+    assert (outcome.reward, len(OUTSIDE)) == (1, 1)
+    assert "an earlier attempt at the seed" in outcome.row["perdure"]["left_open"][0]
+    OUTSIDE.clear()

@@ -164,6 +164,7 @@ def test_r38_a_stopped_run_is_cancelled_with_no_model_and_is_not_called_complete
     model.script = follows_the_prompt
     assert "2 scored, 0 failed, 3 pending" in alone.run("retry", "out", status=1)
     assert "5 scored" in alone.run(*command)
+    assert alone.status()["state"] == "finished"
 
 
 def test_a_paused_run_takes_no_step_even_across_a_restart(shell, model):
@@ -215,6 +216,19 @@ def test_r27_a_fault_that_hits_every_call_halts_the_run_until_it_is_mended(
     shell.run("cancel", "out")
     running.wait(1)
     assert {row["perdure"]["termination"] for row in failures(shell)} <= {"cancelled"}
+
+
+def test_r27_a_retry_with_a_wrong_key_halts_too(shell, model):
+    write_rows(shell.folder / "tasks.jsonl", tasks(6))
+    model.script = lambda _: error(400, "not today")
+    command = run_command(model, "--concurrency", 2)
+    shell.run(*command, status=1)
+    model.script, model.requests = lambda _: error(401, "wrong key"), []
+
+    assert "Halted" in shell.run("retry", "out", status=1)
+    assert (len(model.requests), len(failures(shell))) == (2, 6)
+    model.script = follows_the_prompt
+    assert "6 scored" in shell.run(*command)
 
 
 def test_r27_a_wrong_model_name_can_be_mended_while_nothing_was_sampled(shell, model):

@@ -5,7 +5,7 @@ The ledger is a list of events, each a mapping with a `what`:
     began     `pid` began the work of `step` in `task`
     sampled   the model sent `sample` for `step`, having been shown the samples in `history`
     recorded  `step` of `task` is on disk
-    opened    the environment of `task` made its outside resource; `closed`, it released it
+    opened    the environment made the outside resource named after `task`; `closed` released it
     verified  the verifier saw `state` and gave `reward`
     fault     something was killed, frozen or broken, until the next `healed`
     thawed    the frozen `pid` was let go, with whatever it had been about to do
@@ -21,7 +21,8 @@ class Report:
     faults: int = 0
     paid_again: int = 0
     """Answers less distinct calls, counting only answers to callers that were still there."""
-    reported_open: int = 0
+    retried: int = 0
+    """Steps that were begun more than once, which shows that the faults struck something."""
     exposed: int = 0
     """The sum, over faults, of the episodes in flight."""
 
@@ -32,7 +33,6 @@ def check(ledger, rows, rewards):
     outcomes = defaultdict(list)
     for row in rows:
         outcomes[row["number"]].append(row)
-        report.reported_open += bool(row["perdure"].get("left_open"))
     for task in outcomes.keys() - rewards.keys():
         report.problems["doubled"].append(f"task {task} is not in the dataset")
     for task, story in _stories(ledger, rewards).items():
@@ -85,6 +85,7 @@ def _repeats(story, report):
             if not excuses:
                 yield "wasted", f"{step} was begun again with no fault to explain it"
             excuses = excuses[1:]
+            report.retried += 1
     answers = Counter(event["step"] for event in story if event["what"] == "sampled")
     report.exposed += sum(event["what"] == "fault" for event in story)
     report.paid_again += answers.total() - len(answers)
@@ -101,6 +102,17 @@ def _outcome(story, rows, reward):
     sent = [event["history"] + [event["sample"]] for event in story if event["what"] == "sampled"]
     if not samples or any(samples[: n + 1] not in sent for n in range(len(samples))):
         yield "mis-scored", f"its transcript {samples} is not one that the model wrote"
+    results = [item["output"] for item in rows[0]["response"]["output"] if "output" in item]
+    if results != samples[:-1]:
+        yield "mis-scored", f"its tool results are {results}, for the calls {samples[:-1]}"
+    if (told := (rows[0]["perdure"]["termination"], rows[0]["perdure"]["turns"])) != (
+        "completed",
+        len(samples),
+    ):
+        yield "mis-scored", f"its row says {told}, but the model finished in {len(samples)} turns"
+    life = [event["what"] for event in story if event["what"] in ("closed", "verified")]
+    if life[:1] == ["closed"]:
+        yield "mis-scored", "it was closed before it was verified"
     verdicts = [(e["state"], e["reward"]) for e in story if e["what"] == "verified"]
     if not verdicts or any(verdict != (samples[:-1], reward) for verdict in verdicts):
         yield "mis-scored", f"the verifier saw {verdicts} after the calls {samples[:-1]}"
@@ -118,5 +130,7 @@ def _samples(output):
 def _leaks(story, rows):
     life = [event["what"] for event in story if event["what"] in ("opened", "closed")]
     reported = any(row["perdure"].get("left_open") for row in rows)
+    if reported and life[-1:] == ["closed"]:
+        yield "left open", "its row says so, though it was closed"
     if life and life[-1] == "opened" and not reported:
         yield "left open", "its resource was never closed, and no row says so"

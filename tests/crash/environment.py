@@ -1,5 +1,7 @@
 """An environment that tells the ledger all that it does."""
 
+from pathlib import Path
+
 from victim import tell
 
 import perdure
@@ -20,6 +22,7 @@ class Tally(perdure.Environment):
 
     def verify(self, task, response):
         self._tell("began", step="verify", kind="verify")
+        assert not Path("the verifier is broken").exists()
         reward = task["worth"] if len(self.applied) == task["calls"] else -1
         self._tell("verified", state=self.applied, reward=reward)
         return reward

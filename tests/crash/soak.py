@@ -26,7 +26,7 @@ def soak(seed, kills, shared):
     counts["kills in all"] = world.kills
     counts["episodes in flight, summed over faults"] = report.exposed
     counts["answered calls paid again"] = report.paid_again
-    counts["reported as possibly left open"] = report.reported_open
+    counts["steps begun again"] = report.retried
     return counts, dict(report.problems)
 
 

@@ -32,10 +32,11 @@ def story(after_sample=(), after_record=(), state=("a",), reward=1, closed=True)
     ]
 
 
-def row(reward=1, call="a", **about):
+def row(reward=1, call="a", result=None, **about):
+    about = {"termination": "completed", "turns": 2} | about
     output = [
         {"type": "function_call", "call_id": call},
-        {"type": "function_call_output"},
+        {"type": "function_call_output", "output": result or call},
         {"type": "message", "content": [{"text": "b"}]},
     ]
     return {"number": 0, "reward": reward, "response": {"output": output}, "perdure": about}
@@ -62,6 +63,11 @@ CASES = {
     "a retry with no fault": (story(after_sample=AGAIN), [row()], {"wasted"}),
     "a fault from before it began": (FAULT + story(after_sample=AGAIN), [row()], {"wasted"}),
     "two retries for one fault": (story(after_sample=FAULT + AGAIN * 2), [row()], {"wasted"}),
+    "a wrong tool result": (story(), [row(result="z")], {"mis-scored"}),
+    "a false ending": (story(), [row(termination="max_turns")], {"mis-scored"}),
+    "a wrong count of turns": (story(), [row(turns=3)], {"mis-scored"}),
+    "closed before verified": (story(after_record=[event("closed")]), [row()], {"mis-scored"}),
+    "a false alarm": (story(), [row(left_open=["it"])], {"left open"}),
     "a leak": (story(closed=False), [row()], {"left open"}),
     "a seed after the close": ([*story(), event("opened")], [row()], {"left open"}),
 }

@@ -4,6 +4,7 @@ import pytest
 
 from tests.crash import faults
 from tests.crash.world import World
+from tests.support.processes import lines
 
 pytestmark = pytest.mark.timeout(900)
 SEED = 7
@@ -21,22 +22,49 @@ def test_the_promise_holds(tmp_path, shared, plan):
         report = world.run(faults.shuffled(SEED, plan), spacing=6, seed=SEED)
 
     assert report.problems == {}
-    assert report.faults >= len(plan)
+    assert report.retried > 0
 
 
-def test_r1_long_episodes_go_on_from_turn_30(tmp_path):
+@pytest.mark.parametrize(
+    ("episodes", "turns", "kill_at"),
+    [(20, 40, [30]), (1, 170, range(164, 168))],
+    ids=["r1 at turn 30 of 40", "around a continue-as-new"],
+)
+def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at):
     with World(tmp_path, shared=False) as world:
-        world.write_tasks(20, SEED, calls=[39])
-        world.ledger.admit(20)
-        world.ledger.arm(what="began", step="model 30")
-        world.start_the_dead()
-        trip = world.wait_for(world.ledger.tripped, "turn 30")
-        world.ledger.note({"what": "fault"})
-        world.kill("command", family=True)
-        trip.release()
-        world.ledger.note({"what": "healed"})
+        world.write_tasks(episodes, SEED, calls=[turns - 1])
+        for turn in kill_at:
+            world.kill_all_at(what="recorded", step=f"tool {turn}")
         world.start_the_dead()
         report = world.finish()
 
     assert report.problems == {}
-    assert report.paid_again <= report.exposed == 16
+    assert report.paid_again <= report.exposed == min(episodes, 16) * len(kill_at)
+
+
+def test_kills_while_a_failure_is_closed_and_while_it_is_retried(tmp_path):
+    with World(tmp_path, shared=False) as world:
+        world.write_tasks(4, SEED)
+        (broken := tmp_path / "the verifier is broken").touch()
+        for kind in ("close_resources", "outcome"):
+            world.kill_all_at(what="writing", kind=kind)
+        world.start_the_dead()
+        world.processes.pop("command").wait(1)
+        failed = lines(tmp_path / "out/rollouts_failures.jsonl")
+        assert sorted((row["number"], row["perdure"]["termination"]) for row in failed) == [
+            (n, "verifier_error") for n in range(4)
+        ]
+        broken.unlink()
+        world.commands["command"], sampled = ("retry", "out"), len(world.model.requests)
+        for kind in ("seed", "verify"):
+            world.kill_all_at(what="writing", kind=kind)
+        world.start_the_dead()
+        world.finish()
+
+    rows = lines(tmp_path / "out/rollouts.jsonl")
+    assert sorted(
+        (r["number"], r["reward"] == r["worth"], r["perdure"]["rebuilds"]) for r in rows
+    ) == [(n, True, 1) for n in range(4)]
+    assert len(world.model.requests) == sampled
+    life = {e["task"]: e["what"] for e in world.ledger.events if e["what"] in ("opened", "closed")}
+    assert life == dict.fromkeys(range(4), "closed")

@@ -30,17 +30,17 @@ class World:
             Shell(folder, LEDGER_PORT=str(self.ledger.server_address[1]))
         )
         self.shell.program = [sys.executable, HERE / "victim.py"]
-        self._commands = {"command": ("run", "recipe.yaml", "--output", "out")}
+        self.commands = {"command": ("run", "recipe.yaml", "--output", "out")}
         if shared:
-            self._commands = {
+            self.commands = {
                 "up": ("up", *spare_ports()),
                 "episodes": ("worker", "episodes", "--import", HERE / "environment.py"),
                 "model": ("worker", "model", "--model-url", self.model.url),
-                **self._commands,
+                **self.commands,
             }
         else:
-            self._commands["command"] += ("--model-url", self.model.url)
-        self.processes, self.kills = {}, 0
+            self.commands["command"] += ("--model-url", self.model.url)
+        self.processes, self.kills, self._starved = {}, 0, None
 
     def __enter__(self):
         return self
@@ -64,6 +64,16 @@ class World:
             self.ledger.note({"what": "healed"})
         return self.finish()
 
+    def kill_all_at(self, **event):
+        self.ledger.admit(len(self._rewards))
+        self.ledger.arm(**event)
+        self.start_the_dead()
+        trip = self.wait_for(self.ledger.tripped, event)
+        self.ledger.note({"what": "fault"})
+        self._kill_all(trip)
+        trip.release()
+        self.ledger.note({"what": "healed"})
+
     def write_tasks(self, number, seed, calls=(1, 2, 3)):
         draw = random.Random(seed)
         rows = [
@@ -78,13 +88,16 @@ class World:
 
     def finish(self):
         self.ledger.admit(len(self._rewards))
+        until(
+            lambda: self._retype_if_starved() or self.processes["command"].status is not None, 600
+        )
         self.processes["command"].wait(0)
         out = self.shell.folder / "out"
         rows = lines(out / "rollouts.jsonl") + lines(out / "rollouts_failures.jsonl")
         return check(self.ledger.events, rows, self._rewards)
 
     def start_the_dead(self):
-        for name, command in self._commands.items():
+        for name, command in self.commands.items():
             if name not in self.processes:
                 if name == "up":
                     self.processes[name], settings = self.shell.up(*command[1:])
@@ -94,15 +107,17 @@ class World:
 
     def wait_for(self, condition, what):
         def or_a_death():
+            self._retype_if_starved()
             for name, process in self.processes.items():
-                assert process.status is None, f"{name} ended before {what}:\n{process.output}"
+                alive = process.status is None or process is self._starved
+                assert alive, f"{name} ended before {what}:\n{process.output}"
             return condition()
 
         try:
             return until(or_a_death, 120)
         except AssertionError as error:
             logs = (
-                f"--- {name}\n{process.output[-3000:]}" for name, process in self.processes.items()
+                f"--- {name}\n{process.output[-1000:]}" for name, process in self.processes.items()
             )
             raise AssertionError("\n".join([f"{what}: {error}", *logs])) from None
 
@@ -169,11 +184,19 @@ class World:
         for process in limited:
             with suppress(psutil.NoSuchProcess):
                 process.rlimit(resource.RLIMIT_FSIZE, was)
-        self._restart_a_command_that_could_not_write()
+        self._starved = self.processes["command"]
 
-    def _restart_a_command_that_could_not_write(self):
-        if self.processes["command"].status is not None:
+    def _retype_if_starved(self):
+        """A command that could not write its files stops, perhaps a moment after there is room."""
+        if (
+            self._starved
+            and self._starved is self.processes.get("command")
+            and self._starved.status
+        ):
             self.processes.pop("command").wait(1)
+            self.ledger.note({"what": "fault", "fault": "the command stopped for want of room"})
+            self.start_the_dead()
+            self.ledger.note({"what": "healed"})
 
     def _freeze(self, trip):
         """A second worker takes the step over and goes on. Then the first finishes it too."""

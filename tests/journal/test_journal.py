@@ -64,6 +64,16 @@ async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
             journal.vouch(episode, position, digest)
 
 
+async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_path):
+    journal = Journal(FolderStore(tmp_path))
+    await journal.append(await journal.append(Episode(ID), seed()), Record(step="open_agent"))
+    (tmp_path / "run/episodes/0.0/000000").unlink()
+    await journal.append(Episode(ID), seed(1))
+
+    with pytest.raises(DamagedJournal, match="000000 is missing or was replaced"):
+        await journal.episode(ID)
+
+
 def test_a_failure_after_the_verdict_leaves_the_score():
     late = Failure(step="verify", kind="cancelled", cause="late")
     episode = Episode(ID).after(Record(step="verify", verdict=Verdict(0.5)), "", 0)

@@ -81,6 +81,9 @@ def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(
         until(lambda: words in " ".join(cluster.status()["waiting_for"]))
 
     waits_for("a worker on perdure-episodes")
+    lost = cluster.start("worker", "episodes", PERDURE_STORE="elsewhere")
+    waits_for("/elsewhere has no run")
+    lost.kill()
     stale = cluster.start("worker", "episodes", "--import", "old.py")
     waits_for("has other code for Mine")
     stale.kill()

@@ -70,9 +70,8 @@ async def perform(
                 episode = await journal.episode(id)
                 journal.vouch(episode, step.position, step.digest)
                 while _still_to_do(step, episode):
-                    context = Context(
-                        step, plan, (await journal.row(plan, id.task)).fields, episode
-                    )
+                    row = await journal.row(plan, id.task)
+                    context = Context(step, plan, row.fields, episode)
                     held = _unwritten.pop((id, episode.digest, step.name), None)
                     record = held or await _record(attempt, context, work, on_timeout)
                     episode = await _append(journal, attempt, episode, record)

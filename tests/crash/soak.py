@@ -27,6 +27,7 @@ def soak(seed, kills, shared):
     counts["episodes in flight, summed over faults"] = report.exposed
     counts["answered calls paid again"] = report.paid_again
     counts["steps begun again"] = report.retried
+    print(f"{'Separate workers' if shared else 'Self-contained'}: {report}", flush=True)
     return counts, dict(report.problems)
 
 

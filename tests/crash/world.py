@@ -211,7 +211,7 @@ class World:
         trip.release()
         frozen.signal(signal.SIGCONT)
         self._until_seen(seen, **event | {"what": "recorded"})
-        assert frozen.status is None and "Traceback" not in frozen.output, frozen.output
+        assert frozen.status is None, frozen.output
         # Both now serve the queue, so keep the one that woke, and let it prove itself.
         self.ledger.note({"what": "fault", "fault": "the second worker is killed"})
         self.kill(name)

@@ -25,10 +25,12 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure import attributes
 from perdure.errors import BadInput
 from perdure.journal.store import open_store
+from perdure.log import log
 from perdure.types import Value
 from perdure.workers.embedded import Embedded, Ports
 
 RETENTION = timedelta(days=30)
+_PATIENCE = 10
 
 
 class Location(Value):
@@ -70,12 +72,10 @@ class Connection(NamedTuple):
 async def connected(location: Location, wanted: Ports | None = None) -> AsyncIterator[Connection]:
     async with AsyncExitStack() as stack:
         if location.address:
-            client = await dial(location, location.address)
-            await _register_attributes(client)
-            yield Connection(client, None)
+            yield Connection(await _when_ready(location, location.address, _PATIENCE), None)
         else:
             ports = await stack.enter_async_context(Embedded(location.home).use(wanted))
-            yield Connection(await _when_ready(location, ports), ports.ui_url)
+            yield Connection(await _when_ready(location, ports.address, 60), ports.ui_url)
 
 
 async def dial(location: Location, address: str) -> Client:
@@ -104,13 +104,13 @@ def _settings() -> dict[str, Any]:
         raise BadInput(f"Temporal's client settings cannot be read: {error}") from None
 
 
-async def _when_ready(location: Location, ports: Ports) -> Client:
-    """The port opens a moment before the server takes calls."""
-    deadline = time.monotonic() + 60
+async def _when_ready(location: Location, address: str, seconds: float) -> Client:
+    """The server may be restarting, and its port opens a moment before it takes calls."""
+    deadline, quiet = time.monotonic() + seconds, not location.address
     while True:
         try:
-            client = await dial(location, ports.address)
-            if await _register_attributes(client):
+            client = await dial(location, address)
+            if await _register_attributes(client) and not location.address:
                 update = UpdateNamespaceRequest(namespace=client.namespace)
                 update.config.workflow_execution_retention_ttl.FromTimedelta(RETENTION)
                 await client.workflow_service.update_namespace(update)
@@ -118,6 +118,9 @@ async def _when_ready(location: Location, ports: Ports) -> Client:
         except (BadInput, RPCError):
             if time.monotonic() > deadline:
                 raise
+            if not quiet:
+                log.warning(f"waiting up to {seconds} s for Temporal", address=address)
+                quiet = True
             await asyncio.sleep(0.05)
 
 

@@ -8,6 +8,7 @@ import random
 import socketserver
 import threading
 
+import psutil
 from aiohttp import web
 
 from tests.support.model import calls, says
@@ -65,6 +66,9 @@ class Ledger(socketserver.ThreadingTCPServer):
     def _trip(self, event):
         with self._changed:
             if not (self._wire and self._wire.items() <= event.items()):
+                return None
+            # A held seed, or a call to the model, may outlast the process that it came from.
+            if not psutil.pid_exists(event["pid"]):
                 return None
             self._wire = None
         self._trips.put(trip := Tripped(event))

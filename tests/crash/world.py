@@ -144,7 +144,7 @@ class World:
 
     def _kill_server(self, trip):
         self.kills += 1
-        server = self._server()
+        server = self.wait_for(self._server, "Temporal's start")
         server.kill()
         trip.release()
         self.wait_for(lambda: self._server() not in (None, server), "Temporal's restart")
@@ -177,11 +177,16 @@ class World:
         limited = self._everything()
         was = resource.getrlimit(resource.RLIMIT_FSIZE)
         for process in limited:
-            process.rlimit(resource.RLIMIT_FSIZE, (0, was[1]))
+            with suppress(psutil.NoSuchProcess):
+                process.rlimit(resource.RLIMIT_FSIZE, (0, was[1]))
         seen = len(self.ledger.events)
         trip.release()
-        until(lambda: self.ledger.events[seen:].count(trip.event) >= 2)
-        for process in limited:
+        until(
+            lambda: (
+                self.ledger.events[seen:].count(trip.event) >= 2 or self.processes["command"].status
+            )
+        )
+        for process in limited + self._everything():
             with suppress(psutil.NoSuchProcess):
                 process.rlimit(resource.RLIMIT_FSIZE, was)
         self._starved = self.processes["command"]

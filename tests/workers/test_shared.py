@@ -69,6 +69,16 @@ async def test_terminating_a_detached_run_in_temporal_cancels_it(cluster):
     assert cluster.status().items() >= {"failures": {"cancelled": 2}, "pending": 1}.items()
 
 
+def test_a_worker_that_starts_while_temporal_is_restarting_waits_for_it(cluster):
+    cluster.server.signal(signal.SIGSTOP)
+    next(process for process in cluster.server.family() if process.name() == "temporal").kill()
+    worker = cluster.start("worker", "episodes")
+    worker.says("waiting up to 10 s for Temporal")
+    cluster.server.signal(signal.SIGCONT)
+
+    assert worker.says("Serving perdure-episodes")
+
+
 def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(cluster, model):
     (cluster.folder / "env.py").write_text(ENVIRONMENT)
     (cluster.folder / "old.py").write_text(ENVIRONMENT + "# an earlier version\n")

@@ -215,7 +215,9 @@ class World:
         seen = len(self.ledger.events)
         trip.release()
         frozen.signal(signal.SIGCONT)
-        self._until_seen(seen, **event | {"what": "recorded"})
+        # A late seed may be told to stop before it writes, but never before it has closed.
+        late = {"what": "recorded"} if event["what"] == "writing" else {"what": "closed"}
+        self._until_seen(seen, **{k: event[k] for k in ("pid", "task") if k in event}, **late)
         assert frozen.status is None, frozen.output
         # Both now serve the queue, so keep the one that woke, and let it prove itself.
         self.ledger.note({"what": "fault", "fault": "the second worker is killed"})

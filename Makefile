@@ -8,10 +8,10 @@ demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --ignore tests/crash --ignore tests/scale
+	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/crash --ignore tests/scale
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -q -n 2 tests/crash tests/scale
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/crash tests/scale
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m tests.crash.soak $(SEED)

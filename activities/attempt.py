@@ -2,18 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
-from cachetools import TTLCache
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
+from perdure import telemetry
 from perdure.errors import Fault, Permanent, Transient, Unavailable
-from perdure.log import log
-from perdure.messages import Step
+from perdure.log import log, said_lately
+from perdure.messages import Setbacks, Step
 from perdure.text import printable, redact, shorten
 from perdure.types import Failure
 
@@ -21,29 +22,34 @@ T = TypeVar("T")
 MAX_LOST = 20
 """A step that has outlived so many workers is probably what kills them."""
 _TICK = 0.5
-# An outage holds up every episode alike, so it is logged once in a while, not once for each.
-_just_said: TTLCache[str, bool] = TTLCache(100, ttl=10)
 
 
 class OutOfTime(Exception):
     pass
 
 
-@asynccontextmanager
-async def heartbeat(details: Callable[[], object]) -> AsyncIterator[None]:
+@contextmanager
+def heartbeat(details: Callable[[], object]) -> Iterator[None]:
     """Most steps are over before the first beat, and so cost the server none."""
     timeout = activity.info().heartbeat_timeout or timedelta(seconds=5)
+    later = partial(asyncio.get_running_loop().call_later, timeout.total_seconds() / 4)
+    timer: asyncio.TimerHandle
 
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(timeout.total_seconds() / 4)
-            activity.heartbeat(details())
+    def beat() -> None:
+        nonlocal timer
+        activity.heartbeat(details())
+        timer = later(beat)
 
-    beating = asyncio.create_task(beat())
+    timer = later(beat)
     try:
         yield
     finally:
-        beating.cancel()
+        timer.cancel()
+
+
+def worker_is_stopping() -> bool:
+    """Whether this activity was cancelled because its worker's grace time is up."""
+    return bool((why := activity.cancellation_details()) and why.worker_shutdown)
 
 
 class Attempt:
@@ -51,10 +57,11 @@ class Attempt:
 
     def __init__(self, step: Step) -> None:
         info = activity.info()
-        earlier = info.heartbeat_details[0] if info.heartbeat_details else {}
+        earlier = info.heartbeat_details[0] if info.heartbeat_details else vars(step.setbacks)
         self._step = step
-        self._faults, self._waits = earlier.get("faults", 0), earlier.get("waits", 0)
-        self.retries = info.attempt - 1
+        self._faults, self._waits = earlier["faults"], earlier["waits"]
+        self.local = info.is_local
+        self.retries = info.attempt - 1 + step.setbacks.faults + step.setbacks.waits
         self.seconds = 0.0
         self.stalled: str | None = None
 
@@ -81,7 +88,7 @@ class Attempt:
                 raise Transient("environment_error", "Its own code raised CancelledError.")
             return task.result()
         except asyncio.CancelledError:
-            if patience and not activity.is_worker_shutdown():
+            if patience and not worker_is_stopping():
                 await asyncio.wait([task], timeout=patience)
                 if task.done() and not task.cancelled() and not task.exception():
                     return task.result()
@@ -111,20 +118,21 @@ class Attempt:
     def report(self, fault: Fault) -> ApplicationError:
         """The fault in Temporal's terms."""
         failure = self.failure(fault)
+        telemetry.FAULTS.labels(failure.step, failure.kind).inc()
         if self.final(fault):
             log.error("step failed", kind=failure.kind, cause=failure.cause)
             return ApplicationError(failure.cause, failure, type=failure.kind, non_retryable=True)
         waiting = isinstance(fault, Unavailable)
-        say = log.debug if waiting and fault.kind in _just_said else log.warning
+        say = log.debug if waiting and said_lately(fault.kind) else log.warning
         say(
             "step is waiting" if waiting else "step will be retried",
             kind=fault.kind,
             cause=failure.cause,
         )
-        _just_said.setdefault(fault.kind, True)
         self.count(wait=waiting)
         delay = timedelta(seconds=fault.retry_after) if fault.retry_after else None
-        return ApplicationError(failure.cause, type=failure.kind, next_retry_delay=delay)
+        setbacks = Setbacks(faults=self._faults, waits=self._waits)
+        return ApplicationError(failure.cause, setbacks, type=failure.kind, next_retry_delay=delay)
 
     def count(self, *, wait: bool) -> None:
         self._waits += wait

@@ -1,7 +1,8 @@
 """The dispatcher: keeps a run's window of episodes full, and its log up to date."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 
 from structlog.contextvars import bound_contextvars
@@ -31,7 +32,7 @@ class Dispatch:
     async def dispatch(self, job: Job) -> str:
         with bound_contextvars(run=job.run, step=DISPATCH):
             try:
-                async with heartbeat(dict):
+                with heartbeat(dict):
                     state = await self._journal.run(job.run)
                     if job.cancel and not state.cancelled:
                         await self._journal.command(state, "cancel")
@@ -53,55 +54,75 @@ class Window:
     def __init__(self, temporal: Client, journal: Journal, state: RunState) -> None:
         self._temporal, self._journal, self._state = temporal, journal, state
         self._following: dict[Slot, tuple[Follower, asyncio.Task[Result]]] = {}
+        self._ended: dict[Slot, asyncio.Task[Result]] = {}
         self._news = asyncio.Event()
         self._revision, self._cursor = -1, 0
 
     async def slide(self) -> None:
         state = self._state
         try:
+            await self._catch_up()
             while True:
                 self._news.clear()
-                await self._follow_the_log()
-                ended = [task.result() for _, task in self._following.values() if task.done()]
+                ended = [task.result() for task in self._ended.values()]
                 # Logged before they start, so that no episode is ever in flight unbeknown.
                 entry = Entry(ended=ended, started=self._next_up(ended))
                 if entry.ended or entry.started:
                     if await self._journal.log(state, entry):
+                        self._move(drop=[result.slot for result in ended], add=entry.started)
                         continue
                 elif state.over:
                     return
                 else:
                     await self._wait()
-                await self._journal.refresh(state)
+                seen = state.position
+                if (await self._journal.refresh(state)).position != seen:
+                    await self._catch_up()
         finally:
-            for _, task in self._following.values():
-                task.cancel()
+            self._move(drop=list(self._following), add=())
 
     async def _wait(self) -> None:
-        timer = asyncio.get_running_loop().call_later(_POLL, self._news.set)
-        await self._news.wait()
-        timer.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(self._journal.store.poll, _POLL)):
+                await self._news.wait()
 
-    async def _follow_the_log(self) -> None:
-        state = self._state
-        for slot, (follower, task) in list(self._following.items()):
-            if state.running.get(slot) != follower.round:
-                task.cancel()
-                del self._following[slot]
+    async def _catch_up(self) -> None:
+        """Others have written to the log, so anything may have changed."""
+        state, following = self._state, self._following
+        stale = [
+            s for s, (follower, _) in following.items() if state.running.get(s) != follower.round
+        ]
+        self._move(drop=stale, add=state.running)
         changed = []
-        for slot, round in state.running.items():
-            orders = state.paused, slot in state.cancelling
-            if slot not in self._following:
-                id = EpisodeId(state.plan.run, *slot)
-                follower = Follower(self._temporal, self._journal, state.plan, id, round, *orders)
-                task = asyncio.create_task(follower.result())
-                task.add_done_callback(lambda _: self._news.set())
-                self._following[slot] = follower, task
-            follower = self._following[slot][0]
-            if (follower.paused, follower.cancelled) != orders:
+        for slot, (follower, _) in following.items():
+            if (follower.paused, follower.cancelled) != (orders := self._orders(slot)):
                 follower.paused, follower.cancelled = orders
                 changed.append(follower)
         await asyncio.gather(*(follower.tell() for follower in changed))
+
+    def _move(self, drop: Iterable[Slot], add: Iterable[Slot]) -> None:
+        for slot in drop:
+            self._following.pop(slot)[1].cancel()
+            self._ended.pop(slot, None)
+        for slot in add:
+            if slot not in self._following:
+                self._follow(slot)
+
+    def _follow(self, slot: Slot) -> None:
+        plan, round = self._state.plan, self._state.running[slot]
+        id = EpisodeId(plan.run, *slot)
+        follower = Follower(self._temporal, self._journal, plan, id, round, *self._orders(slot))
+
+        def ended(task: asyncio.Task[Result]) -> None:
+            if self._following.get(slot) == (follower, task):
+                self._ended[slot] = task
+                self._news.set()
+
+        self._following[slot] = follower, asyncio.create_task(follower.result())
+        self._following[slot][1].add_done_callback(ended)
+
+    def _orders(self, slot: Slot) -> tuple[bool, bool]:
+        return self._state.paused, slot in self._state.cancelling
 
     def _next_up(self, ended: list[Result]) -> list[Slot]:
         state = self._state

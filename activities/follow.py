@@ -9,18 +9,19 @@ from typing import Any
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlreadyStartedError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from perdure import attributes
 from perdure.activities.progress import progress_of
 from perdure.errors import DamagedJournal
 from perdure.gym.results import result_of
 from perdure.journal.episode import Episode
-from perdure.journal.journal import Journal
+from perdure.journal.journal import Journal, patiently
 from perdure.journal.plan import Plan
 from perdure.journal.run import Result
 from perdure.log import log
 from perdure.messages import EPISODE_WORKFLOW, Start
+from perdure.rpc import unless_gone, will_pass
 from perdure.types import EpisodeId, Failure
 
 
@@ -46,7 +47,7 @@ class Follower:
     cancelled: bool = False
 
     async def result(self) -> Result:
-        row = await self.journal.row(self.plan, self.id.task)
+        row = await patiently(lambda: self.journal.row(self.plan, self.id.task))
         while True:
             try:
                 return result_of(row, await self._ended(), self.round)
@@ -61,14 +62,15 @@ class Follower:
 
     async def tell(self) -> None:
         """Pass a pause or a cancellation on to the workflow, if there is one yet."""
-        try:
+        with unless_gone():
             if self.cancelled:
                 await self._handle.cancel()
             else:
                 await self._handle.signal("set_paused", self.paused)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
+
+    @property
+    def _local(self) -> bool:
+        return self.plan.recipe.dispatch == "local"
 
     @property
     def _handle(self) -> WorkflowHandle[Any, Any]:
@@ -94,7 +96,7 @@ class Follower:
                 said = f"Its workflow was stopped in Temporal: {cause or error}"
                 cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
                 # Its last step learns of that at its next heartbeat, and has to stop first.
-                await asyncio.sleep(heartbeat_for(self.plan) / 2)
+                await asyncio.sleep(heartbeat_for(self.plan) * (1 if self._local else 0.5))
                 episode = await self.journal.episode(self.id)
 
     async def _start(self, episode: Episode, cut_short: Failure | None) -> None:
@@ -108,6 +110,7 @@ class Follower:
             progress=progress_of(episode).model_copy(
                 update={"failure": failure, "round": self.round}
             ),
+            local=self._local,
             paused=self.paused,
         )
         reuse = WorkflowIDReusePolicy
@@ -127,17 +130,23 @@ class Follower:
                 ),
                 static_summary=f"task {self.id.task} · repeat {self.id.repeat}",
                 static_details=f"The transcript: `perdure show {self.id}`",
+                # It saves a hand-off, but would put all episodes on the dispatcher's own worker.
+                request_eager_start=start.queues.private,
             )
             joined = False
         if joined or self.cancelled or self.paused != start.paused:
             await self.tell()
 
     async def _closed(self) -> BaseException | None:
-        try:
-            await self._handle.result()
-        except WorkflowFailureError as failed:
-            return failed.cause
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-        return None
+        while True:
+            try:
+                with unless_gone():
+                    await self._handle.result()
+                return None
+            except WorkflowFailureError as failed:
+                return failed.cause
+            except RPCError as error:
+                # A server caps its long polls, and those over the cap wait their turn here.
+                if not will_pass(error):
+                    raise
+                await asyncio.sleep(1)

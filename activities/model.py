@@ -74,8 +74,7 @@ def _agents_doing(fault: Fault, episode: Episode) -> str | None:
     """A refusal of what the agent itself wrote ends its turn, and earns it no second sample."""
     if fault.kind == UNPARSEABLE or (fault.kind == OVERFLOW and episode.turns):
         return fault.kind
-    message = str(fault).partition(" answered ")[2]
-    blames = fault.kind in _ABOUT_ARGUMENTS and _ABOUT_ARGUMENTS[fault.kind].search(message)
+    blames = fault.kind in _ABOUT_ARGUMENTS and _ABOUT_ARGUMENTS[fault.kind].search(fault.said)
     # Only the last turn's calls: the server has already accepted the earlier ones.
     if blames and not all(_is_object(call.arguments) for call in episode.calls):
         return "history_rejected"

@@ -8,19 +8,21 @@ from typing import Any, TypeAlias
 
 from cachetools import TTLCache
 from structlog.contextvars import bound_contextvars
-from temporalio import activity
+from temporalio.exceptions import ApplicationError
 
-from perdure.activities.attempt import Attempt, OutOfTime, heartbeat
+from perdure import telemetry
+from perdure.activities.attempt import Attempt, OutOfTime, heartbeat, worker_is_stopping
+from perdure.activities.measure import count_step, occupying_a_slot
 from perdure.activities.progress import progress_of
 from perdure.agents.agent import Agent
 from perdure.agents.simple import SimpleAgent
 from perdure.environments.resources import Session
-from perdure.errors import BadInput, Fault, Permanent, Transient, Unavailable
+from perdure.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
 from perdure.journal.episode import OUT_OF_TIME, Episode, Record
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.log import log
-from perdure.messages import Progress, Step, closing_due
+from perdure.messages import Progress, Setbacks, Step, closing_due
 from perdure.recipe.schema import Recipe
 from perdure.types import EpisodeId, Json, Task
 
@@ -37,6 +39,7 @@ class Context:
     plan: Plan
     row: Json
     episode: Episode
+    retries: int
 
     @property
     def agent(self) -> Agent:
@@ -63,27 +66,42 @@ async def perform(
 ) -> Progress:
     """`on_timeout` may raise a fault that better explains why the time ran out."""
     id, attempt = EpisodeId.parse(step.episode), Attempt(step)
-    with bound_contextvars(run=id.run, episode=step.episode, step=step.name):
+    with bound_contextvars(run=id.run, episode=step.episode, step=step.name), occupying_a_slot():
         try:
-            async with heartbeat(attempt.details):
+            with heartbeat(attempt.details):
                 plan = await journal.plan(id.run, step.revision)
-                episode = await journal.episode(id)
-                journal.vouch(episode, step.position, step.digest)
-                while _still_to_do(step, episode):
+                episode = await _read(journal, plan, id, step)
+                while _still_to_do(step, episode) and not step.taken_over:
                     row = await journal.row(plan, id.task)
-                    context = Context(step, plan, row.fields, episode)
-                    held = _unwritten.pop((id, episode.digest, step.name), None)
+                    context = Context(step, plan, row.fields, episode, attempt.retries)
+                    held = _unwritten.get((id, episode.digest, step.name))
                     record = held or await _record(attempt, context, work, on_timeout)
                     episode = await _append(journal, attempt, episode, record)
                 progress = progress_of(episode)
         except asyncio.CancelledError:
-            if activity.is_worker_shutdown():
+            if worker_is_stopping():
                 attempt.count(wait=True)
             raise
         except Exception as error:
             raise attempt.report(_as_fault(error)) from None
+        if _still_to_do(step, episode):
+            raise ApplicationError("Left to the queue.", Setbacks(), type="taken_over")
         log.info("step done", seconds=round(attempt.seconds, 3), preview=progress.preview)
         return progress
+
+
+async def _read(journal: Journal, plan: Plan, id: EpisodeId, step: Step) -> Episode:
+    episode = await journal.episode(id)
+    try:
+        journal.vouch(episode, step.position, step.digest)
+    except MissingRecord as missing:
+        # An episode that is being closed must end, even if the record is gone for good.
+        if plan.queues.private or step.failure:
+            raise
+        raise BadInput(
+            f"If its journal is a copy, give it the run's own. If not: {missing}"
+        ) from None
+    return episode
 
 
 def _still_to_do(step: Step, episode: Episode) -> bool:
@@ -120,15 +138,25 @@ async def _record(
 
 async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: Record) -> Episode:
     """The work is paid for, so hold on to it for as long as the journal cannot be written."""
+    key = episode.id, episode.digest, record.step
     while True:
         try:
-            return await journal.append(episode, record)
+            with telemetry.JOURNAL_WRITE.time():
+                episode = await journal.append(episode, record)
         except OSError as error:
-            _unwritten[episode.id, episode.digest, record.step] = record
+            _unwritten[key] = record
+            cause = f"The journal at {journal.store.url} cannot be written: {error}"
+            # Only a queued step can tell `status` what it waits for.
+            if attempt.local:
+                raise Unavailable("journal_unavailable", cause) from None
             if not attempt.stalled:
-                attempt.stalled = f"The journal at {journal.store.url} cannot be written: {error}"
-                log.error("waiting for the journal", cause=attempt.stalled)
+                log.error("waiting for the journal", cause=cause)
+            attempt.stalled = cause
             await asyncio.sleep(1)
+        else:
+            _unwritten.pop(key, None)
+            count_step(record, episode)
+            return episode
 
 
 def _timeout(step: Step, recipe: Recipe) -> Fault:

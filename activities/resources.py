@@ -49,7 +49,7 @@ class ResourceSteps(EnvironmentSteps):
             observation=[user_message(seen.content)] if seen.content else [],
             tools=params_of(context.row).get("tools") or resources.tools,
             environment=diff({}, seen.state),
-            left_open=_EARLIER_SEED if seen.unlabelled and activity.info().attempt > 1 else None,
+            left_open=_EARLIER_SEED if seen.unlabelled and context.retries else None,
         )
 
     async def _restore(self, context: Context) -> Record:
@@ -68,6 +68,8 @@ class ResourceSteps(EnvironmentSteps):
 
     async def _close_if_late(self, context: Context, state: Json) -> None:
         """A worker that was frozen may finish a seed after others have closed the episode."""
+        if self.resources(context).survives_close:
+            return
         now = await self.journal.episode(context.episode.id)
         closed = now.ended or now.due in ("close_resources", "outcome")
         if closed and now.position > context.episode.position:

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.common import SearchAttributePair, TypedSearchAttributes
-from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import attributes
 from perdure.activities.follow import heartbeat_for
@@ -12,6 +11,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.journal.run import RunState
 from perdure.messages import RUN_WORKFLOW, Job
+from perdure.rpc import unless_gone
 
 
 async def wake(temporal: Client, plan: Plan) -> None:
@@ -32,12 +32,9 @@ async def wake(temporal: Client, plan: Plan) -> None:
 async def revive(temporal: Client, journal: Journal, state: RunState) -> None:
     """Replace a workflow that has gone. If somebody terminated it, the run is cancelled."""
     handle = temporal.get_workflow_handle(state.plan.run)
-    try:
+    status = None
+    with unless_gone():
         status = (await handle.describe(rpc_timeout=timedelta(seconds=2))).status
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        status = None
     if status == WorkflowExecutionStatus.RUNNING or (await journal.refresh(state)).over:
         return
     if status == WorkflowExecutionStatus.TERMINATED:

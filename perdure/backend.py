@@ -9,35 +9,38 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
 from temporalio.client import Client, WorkflowFailureError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from perdure.activities.run_workflow import revive, wake
-from perdure.errors import DamagedJournal, PerdureError
+from perdure.capacity import unserved
+from perdure.errors import BadInput, DamagedJournal, PerdureError
 from perdure.gym.results import outcome_of
 from perdure.journal.episode import Episode
-from perdure.journal.journal import Journal, UnknownRun
-from perdure.journal.plan import Plan
+from perdure.journal.journal import Journal, UnknownRun, patiently
+from perdure.journal.plan import Plan, Queues
 from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
-from perdure.log import log
+from perdure.log import log, said_lately
 from perdure.planning import Draft, first_plan, next_plan, store_plan
-from perdure.types import EpisodeId, Outcome, check_run_id
+from perdure.rpc import will_pass
+from perdure.types import EpisodeId, Outcome
 from perdure.workers import queues
 from perdure.workers.connection import Connection, Location, connected
 from perdure.workers.own import OwnWorkers
 
-_POLL = 0.05
 _CHECK_EVERY = 3
-_PASSING = (
-    RPCStatusCode.UNAVAILABLE,
-    RPCStatusCode.DEADLINE_EXCEEDED,
-    RPCStatusCode.CANCELLED,
-    RPCStatusCode.UNKNOWN,
-)
 
 
 def new_id() -> str:
     return secrets.token_hex(6)
+
+
+async def _warn_if_unserved(temporal: Client, plan: Plan) -> None:
+    model = f"model --pool {plan.recipe.model.pool} --model-url URL"
+    with suppress(RPCError):
+        for queue in await unserved(temporal, plan.queues):
+            start = f"perdure worker {model if queue == plan.queues.model else 'episodes'}"
+            log.warning(f"no worker is asking {queue} for work, so episodes wait for: {start}")
 
 
 class Backend:
@@ -50,6 +53,7 @@ class Backend:
         self._stack = AsyncExitStack()
         self._connecting = asyncio.Lock()
         self._connection: Connection | None = None
+        self._looked_at: set[Queues] = set()
 
     async def aclose(self) -> None:
         try:
@@ -63,6 +67,15 @@ class Backend:
                 self._connection = await self._stack.enter_async_context(connected(self.location))
             return self._connection
 
+    async def find(self, run: str) -> RunState:
+        """The first thing that a command asks of the journal, and so where it may prove absent."""
+        try:
+            return await self.journal.run(run)
+        except OSError as error:
+            raise BadInput(
+                f"The journal at {self.journal.store.url} cannot be read: {error}"
+            ) from None
+
     async def plan(
         self, run: str, draft: Draft, *, scope: str | None = None, mending: bool = False
     ) -> RunState:
@@ -72,7 +85,7 @@ class Backend:
         while True:
             old = None
             with suppress(UnknownRun):
-                old = await self.journal.run(check_run_id(run))
+                old = await self.find(run)
             was = old.plan if old else None
             if (was.queues if was else own).private:
                 draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
@@ -91,6 +104,9 @@ class Backend:
         temporal = (await self.connection()).client
         if state.plan.queues.private:
             await self.workers.start(temporal, state.plan, model=not state.winding_down)
+        elif state.plan.queues not in self._looked_at:
+            self._looked_at.add(state.plan.queues)
+            await _warn_if_unserved(temporal, state.plan)
         return temporal
 
     async def resume(self, state: RunState) -> None:
@@ -104,7 +120,7 @@ class Backend:
             try:
                 return await wake(await self.serve(state), state.plan)
             except RPCError as error:
-                if error.status not in _PASSING:
+                if not will_pass(error):
                     raise PerdureError(f"Temporal refused to start the run: {error}") from None
                 log.warning("waiting for Temporal", run=state.plan.run, cause=error)
                 await asyncio.sleep(1)
@@ -118,7 +134,7 @@ class Backend:
             if over:
                 await self._let_go(state)
                 return
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(self.journal.store.poll)
             try:
                 await self.journal.refresh(state)
                 if time.monotonic() > checked + _CHECK_EVERY and not state.over:
@@ -126,9 +142,16 @@ class Backend:
                     self.workers.check()
                     await revive(await self.serve(state), self.journal, state)
             except (RPCError, OSError) as error:
-                log.info("waiting for Temporal or the journal", run=state.plan.run, cause=error)
+                away = "Temporal" if isinstance(error, RPCError) else "the journal"
+                # The embedded server says for itself when it has stopped.
+                ours = away == "Temporal" and not self.location.address
+                if not (ours or said_lately(away)):
+                    log.warning(f"waiting for {away}", run=state.plan.run, cause=error)
 
     async def outcome(self, plan: Plan, result: Result) -> Outcome:
+        return await patiently(lambda: self._outcome(plan, result))
+
+    async def _outcome(self, plan: Plan, result: Result) -> Outcome:
         id = EpisodeId(plan.run, *result.slot)
         if result.failure and result.failure.kind == DamagedJournal.KIND:
             episode = Episode.unreadable(id, result.failure)

@@ -80,7 +80,7 @@ class Client:
 
     async def attach(self, id: str) -> "Run":
         """The run with this id, whoever started it."""
-        await self._backend.journal.plan(id)
+        await self._backend.find(id)
         return Run(self._backend, id)
 
 

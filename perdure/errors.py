@@ -19,6 +19,9 @@ class ToolError(Exception):
 class Fault(PerdureError):
     """A step could not be done, through no choice of the agent's. It is never a reward."""
 
+    said = ""
+    """A server's own words, if they are what the fault is."""
+
     def __init__(self, kind: str, cause: str, *, retry_after: float | None = None) -> None:
         super().__init__(cause)
         self.kind = kind
@@ -44,6 +47,10 @@ class DamagedJournal(Permanent):
 
     def __init__(self, cause: str) -> None:
         super().__init__(self.KIND, cause)
+
+
+class MissingRecord(DamagedJournal):
+    """Temporal knows of a record that this journal lacks."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

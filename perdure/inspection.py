@@ -3,20 +3,19 @@
 import asyncio
 import time
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowHandle
-from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities.follow import workflow_id
 from perdure.journal.run import RunState
+from perdure.rpc import unless_gone
 from perdure.types import EpisodeId
 
-MOST = 500
-"""Episodes are asked about one at a time, so only the oldest so many are."""
+MOST, _OLDEST = 500, 20
+"""Episodes are asked about one at a time, so only so many are: the oldest, and some of all."""
 _QUEUED_LONG = 3
 _OUTAGES = ("model_down", "model_busy", "wrong_worker", "journal_unavailable")
 
@@ -30,6 +29,9 @@ class InFlight:
     attempt: int = 0
     last_error: str | None = None
     waiting_for: str | None = None
+    started: bool = False
+    """Whether a worker has it in hand."""
+    worker: str | None = None
 
 
 async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
@@ -37,28 +39,24 @@ async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
     gate = asyncio.Semaphore(16)
 
     async def ask(id: EpisodeId, round: int) -> InFlight | None:
-        try:
+        with unless_gone():
             async with gate:
                 return await _describe(temporal, state, id, round)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-            return None
+        return None
 
-    oldest = islice(state.running.items(), MOST)
-    found = await asyncio.gather(*(ask(EpisodeId(state.plan.run, *s), r) for s, r in oldest))
+    running = list(state.running.items())
+    sample = running[:_OLDEST] + running[_OLDEST :: len(running) // MOST + 1]
+    found = await asyncio.gather(*(ask(EpisodeId(state.plan.run, *s), r) for s, r in sample))
     return sorted(filter(None, found), key=lambda episode: -episode.age)
 
 
 async def dispatcher_trouble(temporal: Client, state: RunState) -> str | None:
     """What the run's dispatcher keeps failing on, if anything."""
-    try:
-        raw = (await temporal.get_workflow_handle(state.plan.run).describe()).raw_description
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        return None
-    for pending in raw.pending_activities:
+    attempts: list[PendingActivityInfo] = []
+    with unless_gone():
+        described = await temporal.get_workflow_handle(state.plan.run).describe()
+        attempts += described.raw_description.pending_activities
+    for pending in attempts:
         # One that is at work has a heartbeat, whatever happened to the attempt before.
         beating = pending.last_heartbeat_time.seconds > pending.last_attempt_complete_time.seconds
         if (
@@ -93,13 +91,16 @@ async def _describe(
     if not raw.pending_activities:
         since = raw.pending_workflow_task.original_scheduled_time.seconds or time.time()
         age = time.time() - since
-        waiting = _worker(queues.episodes, model=False) if age > _QUEUED_LONG else None
-        return InFlight(str(id), None, _rounded(age), waiting_for=waiting)
+        # Temporal hears of a local step only when it is over.
+        started = raw.pending_workflow_task.HasField("started_time")
+        stuck = age > _QUEUED_LONG and not started
+        waiting = _worker(queues.episodes, model=False) if stuck else None
+        return InFlight(str(id), None, _rounded(age), waiting_for=waiting, started=started)
     pending = raw.pending_activities[0]
     step, failure = pending.activity_type.name, pending.last_failure
     age = time.time() - await _first_scheduled(handle, pending)
     waiting = None
-    if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
+    if started := pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
         details = await temporal.data_converter.decode(pending.heartbeat_details.payloads)
         waiting = details[0].get("stalled") if details else None
     elif failure.application_failure_info.type in _OUTAGES:
@@ -108,7 +109,8 @@ async def _describe(
         waiting = _worker(
             queues.model if step == "model" else queues.episodes, model=step == "model"
         )
-    return InFlight(str(id), step, _rounded(age), pending.attempt, failure.message or None, waiting)
+    error, worker = failure.message or None, pending.last_worker_identity if started else None
+    return InFlight(str(id), step, _rounded(age), pending.attempt, error, waiting, started, worker)
 
 
 async def _first_scheduled(handle: WorkflowHandle[Any, Any], pending: PendingActivityInfo) -> float:

@@ -3,9 +3,19 @@
 import logging
 
 import structlog
+from cachetools import TTLCache
 from structlog.typing import EventDict
 
 from perdure.text import printable, redact
+
+_said: TTLCache[str, bool] = TTLCache(100, ttl=10)
+
+
+def said_lately(topic: str) -> bool:
+    """An outage holds up every episode alike, so it is logged once in a while, not for each."""
+    lately = topic in _said
+    _said.setdefault(topic, True)
+    return lately
 
 
 def _render(_logger: object, _level: str, fields: EventDict) -> str:

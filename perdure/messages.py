@@ -50,12 +50,29 @@ class Progress(Value):
     masked: bool = False
     failure: Failure | None = None
 
+    @property
+    def outcome(self) -> str:
+        if self.failure:
+            return "failed"
+        return "unverified" if self.reward is None else "masked" if self.masked else "scored"
+
+    @property
+    def ending(self) -> str:
+        return self.failure.kind if self.failure else self.termination or ""
+
 
 class Budget(Value):
     """How long a step may take, and whose limit that is."""
 
     seconds: float
     limit: Literal["episode", "agent", "seed", "model", "tool", "verify", "cleanup"]
+
+
+class Setbacks(Value):
+    """Why earlier attempts at a step ended. Any others were lost with their worker."""
+
+    faults: int = 0
+    waits: int = 0
 
 
 class Step(Input):
@@ -71,6 +88,10 @@ class Step(Input):
     tries: int
     failure: Failure | None = None
     """For a closing step: why the episode is being closed early."""
+    taken_over: bool = False
+    """For a local step: another worker had the workflow, and may have died of this very step."""
+    setbacks: Setbacks = Setbacks()
+    """For a queued step: how its local attempt ended, if it had one."""
 
 
 class Start(Input):
@@ -82,6 +103,7 @@ class Start(Input):
     limits: Limits
     heartbeat: float
     progress: Progress
+    local: bool = False
     paused: bool = False
 
 

@@ -18,12 +18,13 @@ from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan, Queues
 from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
+from perdure.journal.store import check_store
 from perdure.models.request import APIS
 from perdure.recipe.schema import Recipe, flatten
 from perdure.text import count, one_line
 from perdure.types import Json
 
-_FREE = ("dataset", "model.url", "concurrency", "repeats", "limit")
+_FREE = ("dataset", "model.url", "concurrency", "dispatch", "repeats", "limit")
 _CODE = "the environment's code"
 
 
@@ -98,6 +99,7 @@ async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | Non
     if plan is old:
         return True
     stored = {ref.digest for ref in old.pages} if old else set()
+    await check_store(journal.store)
     try:
         # Pages first: a kill in between leaves spare pages, never a plan without its tasks.
         for page, _ in draft.snapshot.pages() if draft.snapshot else ():
@@ -105,7 +107,7 @@ async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | Non
                 await journal.add_page(plan.run, page)
         return await journal.add_plan(plan)
     except OSError as error:
-        raise BadInput(f"The journal at {journal.store.url} cannot be written: {error}.") from None
+        raise BadInput(f"The journal at {journal.store.url} cannot be written: {error}") from None
 
 
 def amendments(old: Plan, draft: Draft) -> list[str]:

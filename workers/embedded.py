@@ -26,6 +26,9 @@ _SETTINGS = {
     # By default each hand-off between steps waits 50 ms for the next poll.
     "history.transferProcessorMaxPollRPS": 1000,
     "system.enableActivityEagerExecution": True,
+    "matching.enableFairness": True,
+    # A dispatcher keeps a long poll open for each episode in flight.
+    "frontend.namespaceCount": 200_000,
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
 }
@@ -131,7 +134,7 @@ class Embedded:
                 env={
                     k: v
                     for k, v in os.environ.items()
-                    if not k.startswith(("TEMPORAL_", "OPENAI_"))
+                    if not k.startswith(("TEMPORAL_", "OPENAI_", "AWS_"))
                 },
             )
         threading.Thread(target=process.wait, daemon=True).start()

@@ -2,11 +2,11 @@
 
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
-from typing import Any
 
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from perdure import telemetry
 from perdure.activities.agent import AgentSteps
 from perdure.activities.dispatch import Dispatch
 from perdure.activities.outcome import OutcomeStep
@@ -16,7 +16,7 @@ from perdure.activities.verify import VerifyStep
 from perdure.environments.catalog import Catalog
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Queues
-from perdure.workers.serving import PROMPT_HEARTBEATS, serving
+from perdure.workers.serving import PROMPT_HEARTBEATS, Tasks, serving
 from perdure.workflows.episode import EpisodeWorkflow
 from perdure.workflows.run import RunWorkflow
 
@@ -26,8 +26,15 @@ _RUNS_AT_ONCE = 1000
 
 
 def episode_worker(
-    temporal: Client, journal: Journal, catalog: Catalog, queues: Queues, slots: int
-) -> AbstractAsyncContextManager[Any]:
+    temporal: Client,
+    journal: Journal,
+    catalog: Catalog,
+    queues: Queues,
+    slots: int,
+    grace: float = 0,
+) -> AbstractAsyncContextManager[Tasks]:
+    """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
+    telemetry.SLOTS.labels(queues.episodes).set(slots)
     resources, agent = ResourceSteps(journal, catalog), AgentSteps(journal)
     steps = Worker(
         temporal,
@@ -43,6 +50,10 @@ def episode_worker(
             OutcomeStep(journal).record,
         ],
         max_concurrent_activities=slots,
+        max_concurrent_local_activities=slots,
+        # A workflow task lasts as long as its local activities. The SDK needs two at least.
+        max_concurrent_workflow_tasks=slots + 2,
+        graceful_shutdown_timeout=timedelta(seconds=grace),
         max_cached_workflows=CACHED_WORKFLOWS,
         # No user code runs in a workflow. Ours is held to the sandbox's rules by the replay tests.
         workflow_runner=UnsandboxedWorkflowRunner(),
@@ -58,4 +69,4 @@ def episode_worker(
         max_concurrent_activity_task_polls=1,
         **PROMPT_HEARTBEATS,
     )
-    return serving(steps, dispatchers)
+    return serving(steps, dispatchers, grace=grace)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.worker import (
@@ -16,16 +17,24 @@ from temporalio.worker import (
     WorkerTuner,
 )
 
+from perdure import telemetry
 from perdure.activities.model import ModelStep
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
-from perdure.workers.serving import PROMPT_HEARTBEATS, serving
+from perdure.workers.serving import PROMPT_HEARTBEATS, Tasks, serving
 
 
 @asynccontextmanager
 async def model_worker(
-    temporal: Client, journal: Journal, server: ModelServer, queue: str, slots: int
-) -> AsyncIterator[list[asyncio.Task[None]]]:
+    temporal: Client,
+    journal: Journal,
+    server: ModelServer,
+    queue: str,
+    slots: int,
+    grace: float = 0,
+) -> AsyncIterator[Tasks]:
+    telemetry.SLOTS.labels(queue).set(slots)
+    telemetry.SERVER_UP.labels(queue).set_function(server.up.is_set)
     unused = FixedSizeSlotSupplier(2)
     worker = Worker(
         temporal,
@@ -37,11 +46,12 @@ async def model_worker(
             local_activity_supplier=unused,
             nexus_supplier=unused,
         ),
+        graceful_shutdown_timeout=timedelta(seconds=grace),
         **PROMPT_HEARTBEATS,
     )
     watching = asyncio.create_task(server.watch())
     try:
-        async with serving(worker) as tasks:
+        async with serving(worker, grace=grace) as tasks:
             yield tasks
     finally:
         watching.cancel()

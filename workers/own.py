@@ -16,6 +16,7 @@ from perdure.planning import code_changed
 from perdure.recipe.schema import Recipe
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
+from perdure.workers.serving import Tasks
 
 
 class OwnWorkers:
@@ -23,7 +24,7 @@ class OwnWorkers:
         self.catalog = Catalog()
         self._journal, self._model_url = journal, model_url
         self._servers: dict[str, ModelServer] = {}
-        self._running: dict[str, tuple[AsyncExitStack, list[asyncio.Task[None]]]] = {}
+        self._running: dict[str, tuple[AsyncExitStack, Tasks]] = {}
 
     async def pin_model(self, recipe: Recipe, old: Plan | None) -> Recipe:
         """Fill in the model's URL, and its name if the server has just one."""

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
@@ -13,6 +13,7 @@ from temporalio.worker import Worker
 # Steps pace their own heartbeats. Left alone, the SDK holds each back for 80% of the timeout.
 PROMPT_HEARTBEATS: dict[str, Any] = {"max_heartbeat_throttle_interval": timedelta(seconds=0.5)}
 _STOP_SECONDS = 3
+Tasks: TypeAlias = list[asyncio.Task[None]]
 
 
 def _not_said_already(record: logging.LogRecord) -> bool:
@@ -35,7 +36,7 @@ logging.getLogger("temporalio.worker._workflow").addFilter(_without_a_false_alar
 
 
 @asynccontextmanager
-async def serving(*workers: Worker) -> AsyncIterator[list[asyncio.Task[None]]]:
+async def serving(*workers: Worker, grace: float) -> AsyncIterator[Tasks]:
     """Run workers in the background. A task that ends early holds a worker's fatal error."""
     tasks = [asyncio.create_task(worker.run()) for worker in workers]
     try:
@@ -43,4 +44,4 @@ async def serving(*workers: Worker) -> AsyncIterator[list[asyncio.Task[None]]]:
     finally:
         stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
         # A worker that cannot reach Temporal never says goodbye, and loses nothing by that.
-        await asyncio.wait(stopping, timeout=_STOP_SECONDS)
+        await asyncio.wait(stopping, timeout=grace + _STOP_SECONDS)

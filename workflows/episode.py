@@ -9,7 +9,7 @@ already behind the episode does nothing, so the same lines begin, continue and r
 import asyncio
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError
+from temporalio.exceptions import FailureError
 
 with workflow.unsafe.imports_passed_through():
     from perdure.messages import EPISODE_WORKFLOW, Progress, Start
@@ -27,7 +27,7 @@ class EpisodeWorkflow:
     async def run(self, start: Start) -> Progress:
         try:
             await self.play()
-        except (ActivityError, asyncio.CancelledError) as error:
+        except (FailureError, asyncio.CancelledError) as error:
             self.steps.fail(error)
         await despite_cancellation(self.close())
         return self.steps.conclude()

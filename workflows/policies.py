@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from temporalio.common import RetryPolicy
+from temporalio.common import Priority, RetryPolicy
 
 from perdure.messages import Budget, Progress
 from perdure.recipe.schema import Limits
@@ -38,6 +38,12 @@ POLICIES: dict[StepName, Policy] = {
     "close_resources": Policy("cleanup", tries=3),
     "outcome": Policy("cleanup", tries=10),
 }
+
+
+def priority(step: StepName, run: str, at: Progress) -> Priority:
+    """On a crowded queue, episodes under way go before new ones, and runs take turns."""
+    new = step in ("seed", "model") and not at.turns
+    return Priority(priority_key=4 if new else 3, fairness_key=run[-64:])
 
 
 def budget(step: StepName, limits: Limits, used: Progress) -> Budget:

@@ -1,24 +1,22 @@
-"""How an episode workflow schedules a step, and how it ends."""
+"""Which step an episode workflow may take next, and how it ends."""
 
 import asyncio
 from collections.abc import Coroutine
-from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
+from temporalio.exceptions import ApplicationError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
     from perdure import attributes
     from perdure.messages import Progress, Start, Step, closing_due
     from perdure.types import Failure, StepName
     from perdure.workflows.policies import POLICIES, budget
-    from perdure.workflows.timeline import ending, label, status
+    from perdure.workflows.scheduler import Scheduler, cancelled, cause_of
+    from perdure.workflows.timeline import ending
 
 MAX_HISTORY = 2000
 """Events before continue-as-new. A worker that takes over replays them all, so they are few."""
-_GRACE = 300
-"""Seconds past its budget that Temporal gives a step. The step enforces the budget itself."""
 
 
 class Steps:
@@ -26,6 +24,7 @@ class Steps:
         self._start = start
         self._progress = start.progress
         self._failure = start.progress.failure
+        self._scheduler = Scheduler(start)
         self.paused = start.paused
 
     @property
@@ -35,9 +34,9 @@ class Steps:
     async def take(self, step: StepName) -> None:
         if self.due != step:
             return
-        await workflow.wait_condition(lambda: not self.paused or _cancelled())
+        await workflow.wait_condition(lambda: not self.paused or cancelled())
         # A step that finishes while it is being cancelled swallows the cancellation.
-        if _cancelled():
+        if cancelled():
             raise asyncio.CancelledError
         if workflow.info().get_current_history_length() > MAX_HISTORY:
             update = {"progress": self._progress, "paused": False}
@@ -51,11 +50,11 @@ class Steps:
             await self._run(step)
 
     def fail(self, error: BaseException) -> None:
-        cause = error.cause if isinstance(error, ActivityError) else error
+        cause = cause_of(error)
         step = self._progress.due or "outcome"
         if isinstance(cause, ApplicationError) and cause.details:
             self._failure = Failure.model_validate(cause.details[0])
-        elif _cancelled() or is_cancelled_exception(error):
+        elif cancelled() or is_cancelled_exception(error):
             self._failure = Failure(step=step, kind="cancelled", cause="It was cancelled.")
         else:
             self._failure = Failure(step=step, kind="internal_error", cause=str(cause))
@@ -64,22 +63,20 @@ class Steps:
         """Label the workflow with the outcome on record, and give it the matching status."""
         end = self._progress
         labels: list[Any] = [
-            attributes.OUTCOME.value_set(status(end)),
-            attributes.TERMINATION.value_set(
-                end.failure.kind if end.failure else end.termination or ""
-            ),
+            attributes.OUTCOME.value_set(end.outcome),
+            attributes.TERMINATION.value_set(end.ending),
         ]
         if end.reward is not None and not end.masked:
             labels.append(attributes.REWARD.value_set(end.reward))
         workflow.upsert_search_attributes(labels)
-        if end.failure and end.failure.kind == "cancelled" and _cancelled():
+        if end.failure and end.failure.kind == "cancelled" and cancelled():
             raise asyncio.CancelledError
         if end.failure:
             raise ApplicationError(end.failure.cause, type=end.failure.kind, non_retryable=True)
         return end.model_copy(update={"preview": ending(end)})
 
     async def _run(self, name: StepName) -> None:
-        start, at, policy = self._start, self._progress, POLICIES[name]
+        start, at = self._start, self._progress
         step = Step(
             episode=start.episode,
             name=name,
@@ -88,21 +85,10 @@ class Steps:
             round=start.progress.round,
             revision=start.revision,
             budget=budget(name, start.limits, at),
-            tries=policy.tries,
+            tries=POLICIES[name].tries,
             failure=self._failure,
         )
-        self._progress = await workflow.execute_activity(
-            name,
-            step,
-            result_type=Progress,
-            task_queue=start.queues.model if name == "model" else start.queues.episodes,
-            start_to_close_timeout=timedelta(seconds=max(step.budget.seconds, 0) + _GRACE),
-            heartbeat_timeout=timedelta(seconds=start.heartbeat),
-            retry_policy=policy.retry,
-            # Closing must not begin while the step that it follows is still at work.
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            summary=label(name, at),
-        )
+        self._progress = await self._scheduler.run(step, at)
 
 
 async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
@@ -111,7 +97,3 @@ async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
         await asyncio.shield(task)
     except asyncio.CancelledError:
         await task
-
-
-def _cancelled() -> bool:
-    return workflow.cancellation_reason() is not None

@@ -15,13 +15,7 @@ def label(step: StepName, at: Progress) -> str | None:
     return labels.get(step)
 
 
-def status(at: Progress) -> str:
-    if at.failure:
-        return "failed"
-    return "unverified" if at.reward is None else "masked" if at.masked else "scored"
-
-
 def ending(at: Progress) -> str:
     if at.failure:
         return f"failed at {at.failure.step}, {at.failure.kind}"
-    return status(at) if at.reward is None else f"{status(at)}, reward {at.reward:g}"
+    return at.outcome if at.reward is None else f"{at.outcome}, reward {at.reward:g}"

@@ -37,14 +37,21 @@ TopP = Annotated[float | None, Option(metavar="P", help="Beats each row's own.")
 MaxTokens = Annotated[int | None, Option(metavar="N", help="Beats each row's own.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any recipe key.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log every step.")]
-Slots = Annotated[int, Option(metavar="N", min=1, help="Steps that it takes at once.")]
+Slots = Annotated[int, Option(metavar="N", min=1, max=100_000, help="Steps that it takes at once.")]
+Grace = Annotated[
+    int, Option(metavar="SECONDS", min=0, max=86400, help="For its steps to finish after SIGTERM.")
+]
+Metrics = Annotated[
+    str | None, Option(metavar="[HOST:]PORT", help="Serve metrics and health probes.")
+]
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the results go.")]
 
 
 @app.command()
 def run(
     context: Context,
     recipe: Recipe,
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the results go.")],
+    output: Output,
     dataset: Dataset = None,
     model: Model = None,
     model_url: ModelUrl = None,
@@ -58,12 +65,23 @@ def run(
     max_output_tokens: MaxTokens = None,
     sets: Sets = None,
     detach: Annotated[bool, Option("--detach", help="Leave the run to shared workers.")] = False,
+    metrics: Metrics = None,
     verbose: Verbose = False,
 ) -> None:
     """Run a recipe. The same command again resumes it."""
     from perdure.cli import flags, runs
 
-    raise Exit(runs.run(recipe, flags.settings(context.params), output, detach, verbose))
+    raise Exit(runs.run(recipe, flags.settings(context.params), output, detach, metrics, verbose))
+
+
+@app.command()
+def attach(
+    run_id: Annotated[str, Argument(help="The id that `run` printed.")], output: Output
+) -> None:
+    """Follow a run on shared workers from any machine, and write its results."""
+    from perdure.cli import runs
+
+    raise Exit(runs.attach(run_id, output))
 
 
 @app.command()
@@ -165,11 +183,13 @@ def episodes(
         Option("--import", metavar="MODULE_OR_FILE", help="Environments that it may run."),
     ] = None,
     slots: Slots = 256,
+    grace: Grace = 120,
+    metrics: Metrics = None,
 ) -> None:
     """Run workflows, and every step but the model call."""
     from perdure.cli import services
 
-    services.episodes(imports or [], slots)
+    services.episodes(imports or [], slots, grace, metrics)
 
 
 @worker.command()
@@ -177,11 +197,13 @@ def model(
     model_url: Annotated[str, Option(metavar="URL", help="An OpenAI-compatible server.")],
     pool: Annotated[str, Option(metavar="NAME", help="The model.pool it serves.")] = "default",
     slots: Slots = 64,
+    grace: Grace = 120,
+    metrics: Metrics = None,
 ) -> None:
     """Make model calls to one server."""
     from perdure.cli import services
 
-    services.model(model_url, pool, slots)
+    services.model(model_url, pool, slots, grace, metrics)
 
 
 def main() -> None:

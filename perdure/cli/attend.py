@@ -35,6 +35,7 @@ async def attend(backend: Backend, state: RunState, folder: Folder, *, stay: boo
         inputs.cancel()
         await asyncio.wait([inputs])
     if not state.over:
+        say(f"To follow it, here or elsewhere: perdure attach {state.plan.run} --output DIR")
         return 0
     if damage := list(files.unreadable.values()):
         raise PerdureError(f"{count(len(damage), 'row')} could not be written. {damage[0]}")

@@ -21,10 +21,10 @@ class RunFile(Value):
     format: int = FORMAT
     run: str
     location: Location
-    source: str
+    source: str = ""
     """The recipe's file. `retry` reads it again, with these settings, in this directory."""
-    settings: list[Setting]
-    directory: Path
+    settings: list[Setting] = []
+    directory: Path = Path()
     recipe: Json
 
 

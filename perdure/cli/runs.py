@@ -1,4 +1,4 @@
-"""perdure run."""
+"""perdure run, and perdure attach."""
 
 from contextlib import aclosing
 from pathlib import Path
@@ -11,9 +11,17 @@ from perdure.errors import BadInput
 from perdure.planning import Draft, drafted
 from perdure.recipe.resolve import Setting, locate, resolve
 from perdure.workers.connection import Location
+from perdure.workers.monitor import monitored
 
 
-def run(source: str, settings: list[Setting], output: Path, detach: bool, verbose: bool) -> int:
+def run(
+    source: str,
+    settings: list[Setting],
+    output: Path,
+    detach: bool,
+    metrics: str | None,
+    verbose: bool,
+) -> int:
     start_logging(verbose)
     recipe = resolve(source, settings).check()
     folder = Folder(output)
@@ -22,6 +30,8 @@ def run(source: str, settings: list[Setting], output: Path, detach: bool, verbos
     location = earlier.location.today() if earlier else Location.find()
     if detach and not location.address:
         raise BadInput("--detach needs workers that outlive this command. Set TEMPORAL_ADDRESS.")
+    if metrics and location.address:
+        raise BadInput("With TEMPORAL_ADDRESS, the metrics are the workers'. Give them --metrics.")
     with drafted(recipe, None) as draft:
         content = RunFile(
             run=earlier.run if earlier else new_id(),
@@ -31,14 +41,21 @@ def run(source: str, settings: list[Setting], output: Path, detach: bool, verbos
             directory=Path.cwd(),
             recipe={},
         )
-        status = run_until_signal(_run(draft, folder, content, earlier is not None, detach))
+        status = run_until_signal(_run(draft, folder, content, bool(earlier), detach, metrics))
     return exit_status(status)
 
 
-async def _run(draft: Draft, folder: Folder, content: RunFile, resuming: bool, detach: bool) -> int:
-    async with aclosing(Backend(content.location)) as backend:
+async def _run(
+    draft: Draft,
+    folder: Folder,
+    content: RunFile,
+    resuming: bool,
+    detach: bool,
+    metrics: str | None,
+) -> int:
+    async with monitored(metrics), aclosing(Backend(content.location)) as backend:
         if resuming:
-            await backend.journal.plan(content.run)
+            await backend.find(content.run)
         try:
             state = await backend.plan(content.run, draft)
         except BadInput as error:
@@ -50,3 +67,26 @@ async def _run(draft: Draft, folder: Folder, content: RunFile, resuming: bool, d
         if draft.recipe.model.url and not state.plan.queues.private:
             say("The model's URL is not used: model workers call their own servers.")
         return await attend(backend, state, folder, stay=not detach)
+
+
+def attach(run: str, output: Path) -> int:
+    start_logging(verbose=False)
+    return exit_status(run_until_signal(_attach(run, Folder(output), Location.find())))
+
+
+async def _attach(run: str, folder: Folder, location: Location) -> int:
+    if not location.address:
+        raise BadInput("`attach` follows a run on shared workers. Set TEMPORAL_ADDRESS.")
+    async with aclosing(Backend(location)) as backend:
+        state = await backend.find(run)
+        if state.plan.queues.private:
+            raise BadInput(f"Run {run} is self-contained. Resume it with its own `perdure run`.")
+        if (earlier := folder.read_if_any()) and earlier.run != run:
+            raise BadInput(f"{folder.path} belongs to run {earlier.run}. Choose another folder.")
+        if not state.over:
+            await backend.connection()
+        if not folder.claim():
+            raise folder.busy()
+        if not earlier:
+            folder.write(RunFile(run=run, location=location, recipe=state.plan.recipe.model_dump()))
+        return await attend(backend, state, folder)

@@ -3,13 +3,16 @@
 import asyncio
 import re
 import shlex
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+from temporalio.client import Client
 
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.environments.catalog import Catalog
-from perdure.errors import BadInput, PerdureError
+from perdure.errors import BadInput
 from perdure.journal.journal import Journal
-from perdure.journal.store import open_store
 from perdure.models.server import ModelServer
 from perdure.models.url import check_url
 from perdure.recipe.schema import POOL_NAME
@@ -18,6 +21,8 @@ from perdure.workers.connection import Location, connected
 from perdure.workers.embedded import Ports
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
+from perdure.workers.service import Service
+from perdure.workers.serving import Tasks
 
 
 def up(port: int, ui_port: int) -> None:
@@ -39,46 +44,30 @@ def up(port: int, ui_port: int) -> None:
     run_until_signal(serve())
 
 
-def episodes(imports: list[str], slots: int) -> None:
-    async def serve() -> None:
-        journal, shared = Journal(open_store(location.store)), queues.shared()
-        async with (
-            connected(location) as (temporal, _),
-            episode_worker(temporal, journal, catalog, shared, slots) as tasks,
-        ):
-            await _work(tasks, shared.episodes, temporal.service_client.config.target_host, journal)
-
-    location, catalog = Location.find(), Catalog()
+def episodes(imports: list[str], slots: int, grace: float, metrics: str | None) -> None:
+    catalog, shared = Catalog(), queues.shared()
     for source in imports:
         catalog.add_module(source)
     start_logging(verbose=True)
-    run_until_signal(serve())
+    service = Service(Location.find(), shared.episodes, metrics, say)
+    worker = partial(episode_worker, catalog=catalog, queues=shared, slots=slots, grace=grace)
+    run_until_signal(service.run(worker, grace))
 
 
-def model(url: str, pool: str, slots: int) -> None:
-    async def serve() -> None:
-        journal, queue = Journal(open_store(location.store)), queues.shared(pool).model
+def model(url: str, pool: str, slots: int, grace: float, metrics: str | None) -> None:
+    @asynccontextmanager
+    async def worker(temporal: Client, journal: Journal) -> AsyncIterator[Tasks]:
         async with (
-            aclosing(ModelServer(url)) as server,
-            connected(location) as (temporal, _),
-            model_worker(temporal, journal, server, queue, slots) as tasks,
+            aclosing(server),
+            model_worker(temporal, journal, server, queue, slots, grace) as tasks,
         ):
-            await _work(tasks, queue, temporal.service_client.config.target_host, journal)
+            yield tasks
 
     if not re.fullmatch(POOL_NAME, pool):
         raise BadInput(f"--pool {pool}: use up to 40 letters, digits, '-' and '_'.")
     try:
-        url = check_url(url)
+        server, queue = ModelServer(check_url(url)), queues.shared(pool).model
     except ValueError as error:
         raise BadInput(f"--model-url: {error}.") from None
-    location = Location.find()
     start_logging(verbose=True)
-    run_until_signal(serve())
-
-
-async def _work(
-    tasks: list[asyncio.Task[None]], queue: str, address: str, journal: Journal
-) -> None:
-    say(f"Serving {queue} at {address}, with the journal at {journal.store.url}.")
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    raise PerdureError(f"The worker stopped: {done.pop().exception()}")
+    run_until_signal(Service(Location.find(), queue, metrics, say, server.up).run(worker, grace))

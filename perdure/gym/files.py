@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from perdure.errors import DamagedJournal
 from perdure.files import replacing
 from perdure.gym.metrics import aggregate_metrics
 from perdure.gym.results import input_row
-from perdure.journal.journal import Journal
+from perdure.journal.journal import Journal, patiently
 from perdure.journal.plan import Plan
 from perdure.journal.run import Result, RunState, Slot
 from perdure.types import EpisodeId, Outcome
@@ -38,7 +39,11 @@ class GymFiles:
         with replacing(self._folder / INPUTS) as file:
             for number in range(plan.episodes):
                 task, repeat = divmod(number, plan.recipe.repeats)
-                file.write(_line(input_row(plan, await journal.row(plan, task), repeat)))
+                file.write(
+                    _line(
+                        input_row(plan, await patiently(partial(journal.row, plan, task)), repeat)
+                    )
+                )
                 if number % 128 == 0:
                     await asyncio.sleep(0)
 

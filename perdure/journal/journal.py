@@ -4,26 +4,40 @@ RUN/plans/REVISION          RUN/tasks/DIGEST
 RUN/log/POSITION            RUN/episodes/TASK.REPEAT/POSITION
 """
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache, TTLCache
 
-from perdure.errors import BadInput, DamagedJournal
+from perdure.errors import BadInput, MissingRecord
 from perdure.journal.envelope import Sealed, V, seal, unseal
 from perdure.journal.episode import Episode, Record
 from perdure.journal.plan import Page, PageRef, Plan, Row
 from perdure.journal.run import Command, Entry, RunState
 from perdure.journal.store import Store
+from perdure.log import log, said_lately
 from perdure.types import EpisodeId, check_run_id
 
+T = TypeVar("T")
 CACHE_BYTES = 512 * 1024 * 1024
 _OVERHEAD = 32 * 1024
 
 
 class UnknownRun(BadInput):
     pass
+
+
+async def patiently(read: Callable[[], Awaitable[T]]) -> T:
+    """Wait out an outage of the store."""
+    while True:
+        try:
+            return await read()
+        except OSError as error:
+            if not said_lately("the journal"):
+                log.warning("waiting for the journal", cause=error)
+            await asyncio.sleep(1)
 
 
 class _Stored(NamedTuple):
@@ -145,9 +159,9 @@ class Journal:
         drop.pop(episode.id, None)
         return episode
 
-    def _missing(self, id: EpisodeId, position: int) -> DamagedJournal:
+    def _missing(self, id: EpisodeId, position: int) -> MissingRecord:
         name = self._name(_key(_folder(id), max(position, 0)))
-        return DamagedJournal(f"{name} is missing or was replaced. Restore it from a backup.")
+        return MissingRecord(f"{name} is missing or was replaced. Restore it from a backup.")
 
     def _name(self, key: str) -> str:
         return f"{self.store.url}/{key}"

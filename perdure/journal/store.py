@@ -1,13 +1,14 @@
 """Where the journal's bytes live. It needs no listing, no update and no delete."""
 
-import asyncio
-import os
 import secrets
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from perdure.errors import BadInput
+from perdure.journal.folder import FolderStore
+
+_PROBE = ".probe"
 
 
 class Store(Protocol):
@@ -16,7 +17,12 @@ class Store(Protocol):
     @property
     def url(self) -> str: ...
 
-    def exists(self) -> bool: ...
+    @property
+    def poll(self) -> float:
+        """Seconds between looks for news, which on some stores cost money."""
+
+    def exists(self) -> bool:
+        """False if it has plainly been moved."""
 
     async def get(self, key: str) -> bytes | None: ...
 
@@ -29,58 +35,24 @@ def open_store(url: str) -> Store:
         return FolderStore(Path(url).expanduser())
     if url.startswith(("file:///", "file://localhost/")):
         return FolderStore(Path(unquote(urlsplit(url).path)))
+    if url.lower().startswith("s3://"):
+        from perdure.journal.s3 import S3Store
+
+        return S3Store(url)
     raise BadInput(
         f"The journal cannot be kept at a {url.partition('://')[0]}:// URL like this one. "
-        "Set PERDURE_STORE to a folder, or to file:///its/full/path."
+        "Set PERDURE_STORE to a folder, to file:///its/full/path or to s3://BUCKET/PREFIX."
     )
 
 
-class FolderStore:
-    def __init__(self, root: Path) -> None:
-        self._root = root.resolve()
-        self.url = self._root.as_uri()
-
-    def exists(self) -> bool:
-        return self._root.is_dir()
-
-    async def get(self, key: str) -> bytes | None:
-        try:
-            return await asyncio.to_thread((self._root / key).read_bytes)
-        except FileNotFoundError:
-            return None
-
-    async def create(self, key: str, data: bytes) -> bool:
-        return await asyncio.to_thread(_create, self._root / key, data)
-
-
-def _create(path: Path, data: bytes) -> bool:
-    _make_folder(path.parent)
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+async def check_store(store: Store) -> None:
+    """Every promise rests on the first writer winning, and some S3 servers let the last one."""
     try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        # Unlike a rename, a link fails when the name is taken: the first writer wins.
-        os.link(draft, path)
-    except FileExistsError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
-    _sync(path.parent)
-    return True
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        won = [await store.create(_PROBE, secrets.token_hex().encode()) for _ in range(2)]
+    except OSError as error:
+        raise BadInput(f"The journal at {store.url} cannot be written: {error}") from None
+    if won[1]:
+        raise BadInput(
+            f"The server at {store.url} overwrites objects in spite of `If-None-Match: *`. "
+            "Keep the journal on one that has conditional writes."
+        )

@@ -33,7 +33,13 @@ _HITS_EVERY_CALL = re.compile(
 
 
 def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault:
-    cause = f"{url} answered {status}: {one_line(redact(_message(body)), 1000)}"
+    message = one_line(redact(_message(body)), 1000)
+    fault = _sorted(f"{url} answered {status}: {message}", status, body, retry_after)
+    fault.said = message
+    return fault
+
+
+def _sorted(cause: str, status: int, body: str, retry_after: str | None) -> Fault:
     # A validation error quotes the request, where any words at all may stand.
     said = re.split(r"""input\\?["']:""", body[:4000])[0]
     if _MODEL_MISWROTE.search(said):

@@ -23,6 +23,8 @@ MAX_REPLY = 64 * 1024 * 1024
 _PROBE_SECONDS = 5
 _QUIET = 10
 _PATIENCE = 15 * 60
+GIVE_UP = 20.0
+"""Seconds for which a server answers no probe before its calls are handed to other workers."""
 _NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 
 
@@ -35,6 +37,8 @@ class ModelServer:
         self._probe: asyncio.Task[str | None] | None = None
         self._waiting: dict[Hashable, float] = {}
         """Who has called since the server last answered anybody, and when each first did."""
+        self._calls: set[asyncio.Timeout] = set()
+        self._give_up = GIVE_UP
         if not (api_key().isascii() and api_key().isprintable()):
             raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
         self._http = HttpxAiohttpClient(
@@ -68,26 +72,28 @@ class ModelServer:
 
     async def watch(self) -> None:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
-        said = False
+        down_since = None
         while True:
             quiet = self._silent_for() > _QUIET
-            if quiet or not self.up.is_set():
+            if quiet or down_since or not self.up.is_set():
                 try:
                     await self.check()
-                    if said:
+                    if down_since:
                         log.warning("the model server is back", url=self.url)
-                    said = False
+                    down_since = None
                 except Unavailable as down:
-                    if not said:
+                    if not down_since:
                         log.warning("waiting for the model server", cause=down)
-                    said = True
+                    down_since = down_since or time.monotonic()
+                    if self._calls and time.monotonic() - down_since > self._give_up:
+                        self._abandon_calls()
             await asyncio.sleep(_QUIET / 2 if quiet and self.up.is_set() else 0.5)
 
     async def complete(self, api: Api, body: Json, caller: Hashable, turn: int) -> Answer:
         url = f"{self._bases[0]}/{api.PATH}"
         self._waiting.setdefault(caller, time.monotonic())
         try:
-            response, text = await self._send("POST", url, body)
+            response, text = await self._call(url, body)
         except _NETWORK_ERRORS as error:
             await self.check()
             raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
@@ -102,6 +108,21 @@ class ModelServer:
             if response.status_code in (502, 503):
                 self.check_silence(0, str(fault), fault.retry_after)
             raise
+
+    async def _call(self, url: str, body: Json) -> tuple[httpx.Response, str]:
+        async with asyncio.timeout(None) as call:
+            self._calls.add(call)
+            try:
+                return await self._send("POST", url, body)
+            finally:
+                self._calls.discard(call)
+
+    def _abandon_calls(self) -> None:
+        """A frozen server, or a machine that has lost power, never hangs up."""
+        while self._calls:
+            self._calls.pop().reschedule(0)
+        # It may be a server that does one thing at a time, and then its calls must get to finish.
+        self._give_up *= 2
 
     def _silent_for(self) -> float:
         return time.monotonic() - next(iter(self._waiting.values()), math.inf)

@@ -71,7 +71,7 @@ class Recipe(Section):
     agent: AgentSpec = AgentSpec()
     model: ModelSpec = ModelSpec()
     limits: Limits = Limits()
-    dispatch: Literal["queued"] = "queued"
+    dispatch: Literal["queued", "local"] = "queued"
     repeats: Annotated[Count, Field(le=100_000)] = 1
     limit: Count | None = None
     concurrency: Annotated[Count, Field(le=100_000)] = 64

@@ -1,7 +1,7 @@
 import errno
 
 import perdure
-from perdure.journal.store import FolderStore
+from perdure.journal.folder import FolderStore
 from tests.support.history import eventually
 from tests.support.tasks import task
 

@@ -28,9 +28,9 @@ def _about(path, data):
 
 def main():
     from perdure.cli.app import main
-    from perdure.journal import store
+    from perdure.journal import folder
 
-    create, replace = store._create, Path.replace
+    create, replace = folder._create, Path.replace
 
     def watched_create(path, data):
         about = _about(path, data)
@@ -44,7 +44,7 @@ def main():
         tell(what="writing", kind=target.name)
         return replace(draft, target)
 
-    store._create, Path.replace = watched_create, watched_replace
+    folder._create, Path.replace = watched_create, watched_replace
     # The model's ledger tells workers apart by their keys.
     os.environ["OPENAI_API_KEY"] = f"key-of-process-{os.getpid()}"
     main()

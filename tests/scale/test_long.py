@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from perdure.journal.store import FolderStore
+from perdure.journal.folder import FolderStore
 from tests.support.history import eventually
 from tests.support.long import Archive, prompt, reads, stored
 from tests.test_dataset import MISTAKES

@@ -1,0 +1,28 @@
+"""What steps add to the metrics."""
+
+from contextlib import AbstractContextManager
+
+from temporalio import activity
+
+from perdure import telemetry
+from perdure.activities.progress import progress_of
+from perdure.journal.episode import Episode, Record
+
+
+def occupying_a_slot() -> AbstractContextManager[None]:
+    info = activity.info()
+    waited = info.started_time - info.current_attempt_scheduled_time
+    telemetry.QUEUE_WAIT.labels(info.task_queue).observe(max(waited.total_seconds(), 0))
+    return telemetry.SLOTS_IN_USE.labels(info.task_queue).track_inprogress()
+
+
+def count_step(record: Record, episode: Episode) -> None:
+    telemetry.STEP_TIME.labels(record.step).observe(record.seconds)
+    telemetry.RETRIES.labels(record.step).inc(record.retries)
+    if record.reply and (usage := record.reply.details.get("usage")):
+        for kind in ("input", "output"):
+            tokens = max(usage.get(f"{kind}_tokens") or 0, 0)
+            telemetry.TOKENS.labels(activity.info().task_queue, kind).inc(tokens)
+    if record.step == "outcome":
+        end = progress_of(episode)
+        telemetry.EPISODES.labels(end.outcome, end.ending).inc()

@@ -1,0 +1,63 @@
+"""The journal in a folder: a file for each object, synced and then linked into place."""
+
+import asyncio
+import os
+import secrets
+from pathlib import Path
+
+
+class FolderStore:
+    poll = 0.05
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        self.url = self._root.as_uri()
+
+    def exists(self) -> bool:
+        return self._root.is_dir()
+
+    async def get(self, key: str) -> bytes | None:
+        """On the event loop: a thread costs ten times as much as the read, which mostly misses."""
+        try:
+            with open(f"{self._root}/{key}", "rb", buffering=0) as file:  # noqa: ASYNC230, PTH123
+                data = file.read()
+        except FileNotFoundError:
+            return None
+        await asyncio.sleep(0)
+        return data
+
+    async def create(self, key: str, data: bytes) -> bool:
+        return await asyncio.to_thread(_create, self._root / key, data)
+
+
+def _create(path: Path, data: bytes) -> bool:
+    _make_folder(path.parent)
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        # Unlike a rename, a link fails when the name is taken: the first writer wins.
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
+    return True
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

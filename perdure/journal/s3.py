@@ -1,0 +1,115 @@
+"""The journal in an S3 bucket, on any server that has conditional writes."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import obstore.store
+from obstore.exceptions import AlreadyExistsError, BaseError
+
+from perdure.errors import BadInput
+from perdure.text import one_line, redact
+
+_URL = re.compile(r"(?i:s3)://([A-Za-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)
+
+
+class S3Store:
+    poll = 0.5
+
+    def __init__(self, url: str) -> None:
+        if not (parts := _URL.fullmatch(url)):
+            raise BadInput(
+                "PERDURE_STORE should read s3://BUCKET/PREFIX, in letters, digits and . _ - = +. "
+                "The server's address goes in AWS_ENDPOINT_URL, and keys in their own variables."
+            )
+        self.url = f"s3://{parts[1]}{parts[2]}"
+        _check_credentials(self.url)
+        self._endpoint = _endpoint()
+        try:
+            self._bucket = obstore.store.S3Store(
+                parts[1],
+                prefix=parts[2].lstrip("/") or None,
+                config={"endpoint": self._endpoint} if self._endpoint else {},
+                client_options={
+                    "allow_http": self._endpoint.startswith("http://"),
+                    "timeout": timedelta(seconds=120),
+                    "read_timeout": timedelta(seconds=10),
+                },
+                # Enough for a stale connection. Longer trouble is the step's to wait out.
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
+            )
+        except BaseError as error:
+            raise BadInput(f"The AWS_ settings for {self.url} are wrong: {_said(error)}") from None
+
+    def exists(self) -> bool:
+        return True
+
+    async def get(self, key: str) -> bytes | None:
+        with self._as_os_errors():
+            try:
+                return bytes(await (await self._bucket.get_async(key)).bytes_async())
+            except FileNotFoundError as missing:
+                if "NoSuchBucket" in str(missing):
+                    raise
+                return None
+
+    async def create(self, key: str, data: bytes) -> bool:
+        with self._as_os_errors():
+            try:
+                await self._bucket.put_async(key, data, mode="create", use_multipart=False)
+                return True
+            except AlreadyExistsError:
+                pass
+        # What is in the way may be this very write, whose reply was lost, or one that then failed.
+        if (winner := await self.get(key)) is None:
+            raise OSError(f"Another write to {key} was under way.")
+        return winner == data
+
+    @contextmanager
+    def _as_os_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            raise OSError(
+                f"S3 at {self._endpoint or 'AWS'}: {_said(error)}. "
+                "Check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the keys."
+            ) from None
+
+
+def _check_credentials(url: str) -> None:
+    """Given none, the library would spend minutes asking a cloud's metadata address for some."""
+    given = os.environ.get
+    if bool(given("AWS_ACCESS_KEY_ID")) != bool(given("AWS_SECRET_ACCESS_KEY")):
+        raise BadInput(f"{url} needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    by_role = given("AWS_ROLE_ARN") and given("AWS_WEB_IDENTITY_TOKEN_FILE")
+    by_pod = given("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI") or (
+        given("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+        and given("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
+    )
+    by_machine = given("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+    if not (given("AWS_ACCESS_KEY_ID") or by_role or by_pod or by_machine):
+        raise BadInput(
+            f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "or AWS_EC2_METADATA_DISABLED=false to use this machine's role. ~/.aws is not read."
+        )
+
+
+def _endpoint() -> str:
+    names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    if not (name := next(filter(os.environ.get, names), None)):
+        return ""
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", url := os.environ[name], re.ASCII):
+        raise BadInput(f"{name} should read https://HOST[:PORT], or http:// for a plain server.")
+    return url.rstrip("/")
+
+
+def _said(error: Exception) -> str:
+    """The server's own words if it had any, and else the root cause."""
+    text = redact(str(error))
+    reply = re.search(r"<Code>(\w+)</Code>\s*<Message>(.*?)\.?</Message>", text, re.DOTALL)
+    causes = re.findall(r'message: "([^"\\]+)"', text)
+    return one_line(
+        f"{reply[1]}: {reply[2]}" if reply else (causes or text.split("\n")[:1])[-1], 300
+    )

@@ -1,0 +1,100 @@
+"""How a step becomes an activity: on its queue, or first as a local activity."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import (
+    ActivityError,
+    ApplicationError,
+    FailureError,
+    is_cancelled_exception,
+)
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.messages import Progress, Setbacks, Start, Step
+    from perdure.workflows.policies import POLICIES, priority
+    from perdure.workflows.timeline import label
+
+_SLACK = 300
+"""Seconds past its budget that Temporal gives a step. The step enforces the budget itself."""
+_LONGEST_LOCAL = 3600
+"""A local activity adds to the history every few seconds, so one that may last longer is queued."""
+_FIRST_TASK = 3
+"""The length of a new history, if its first workflow task was started only once."""
+_ONCE = RetryPolicy(maximum_attempts=1)
+
+
+class Scheduler:
+    """A local activity is the quick path alone. Retries, waits and lost workers are the queue's."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._taken_over = workflow.info().get_current_history_length() > _FIRST_TASK
+
+    async def run(self, step: Step, at: Progress) -> Progress:
+        if self._start.local and step.name != "model" and step.budget.seconds <= _LONGEST_LOCAL:
+            try:
+                return await self._locally(step, at)
+            except FailureError as error:
+                step = step.model_copy(update={"setbacks": _setbacks(error)})
+            if cancelled() and step.budget.limit != "cleanup":
+                raise asyncio.CancelledError
+        return await self._queued(step, at)
+
+    async def _locally(self, step: Step, at: Progress) -> Progress:
+        # Safe to differ on replay: a local activity's input is not in the history.
+        self._taken_over |= workflow.unsafe.is_replaying()
+        progress: Progress = await workflow.execute_local_activity(
+            step.name,
+            step.model_copy(update={"taken_over": True}) if self._taken_over else step,
+            result_type=Progress,
+            start_to_close_timeout=_time_limit(step),
+            retry_policy=_ONCE,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=label(step.name, at),
+        )
+        return progress
+
+    async def _queued(self, step: Step, at: Progress) -> Progress:
+        start = self._start
+        self._taken_over = workflow.unsafe.is_replaying()
+        progress: Progress = await workflow.execute_activity(
+            step.name,
+            step,
+            result_type=Progress,
+            task_queue=start.queues.model if step.name == "model" else start.queues.episodes,
+            start_to_close_timeout=_time_limit(step),
+            heartbeat_timeout=timedelta(seconds=start.heartbeat),
+            retry_policy=POLICIES[step.name].retry,
+            # Closing must not begin while the step that it follows is still at work.
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=label(step.name, at),
+            priority=priority(step.name, start.episode.partition(".")[0], at),
+        )
+        return progress
+
+
+def cancelled() -> bool:
+    return workflow.cancellation_reason() is not None
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    return error.cause if isinstance(error, ActivityError) else error
+
+
+def _time_limit(step: Step) -> timedelta:
+    return timedelta(seconds=max(step.budget.seconds, 0) + _SLACK)
+
+
+def _setbacks(error: FailureError) -> Setbacks:
+    """What a local attempt has cost the step. Raises the error if no attempt may follow."""
+    cause = cause_of(error)
+    if is_cancelled_exception(error) and cancelled():
+        raise error
+    if not (isinstance(cause, ApplicationError) and cause.details):
+        return Setbacks(waits=1)
+    if cause.non_retryable:
+        raise error
+    return Setbacks.model_validate(cause.details[0])

@@ -1,9 +1,12 @@
 """The journal in an S3 bucket, on any server that has conditional writes."""
 
+import asyncio
+import atexit
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import obstore.store
@@ -13,6 +16,9 @@ from perdure.errors import BadInput
 from perdure.text import one_line, redact
 
 _URL = re.compile(r"(?i:s3)://([A-Za-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)
+
+# obstore's threads enter Python to hand over a result, and abort it if it is exiting by then.
+atexit.register(time.sleep, 0.2)
 
 
 class S3Store:
@@ -34,8 +40,7 @@ class S3Store:
                 config={"endpoint": self._endpoint} if self._endpoint else {},
                 client_options={
                     "allow_http": self._endpoint.startswith("http://"),
-                    "timeout": timedelta(seconds=120),
-                    "read_timeout": timedelta(seconds=10),
+                    "timeout": timedelta(minutes=10),
                 },
                 # Enough for a stale connection. Longer trouble is the step's to wait out.
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
@@ -47,16 +52,18 @@ class S3Store:
         return True
 
     async def get(self, key: str) -> bytes | None:
-        with self._as_os_errors():
+        async with self._request(0) as deadline:
             try:
-                return bytes(await (await self._bucket.get_async(key)).bytes_async())
+                found = await self._bucket.get_async(key)
+                deadline.reschedule(_deadline(found.meta["size"]))
+                return bytes(await found.bytes_async())
             except FileNotFoundError as missing:
                 if "NoSuchBucket" in str(missing):
                     raise
                 return None
 
     async def create(self, key: str, data: bytes) -> bool:
-        with self._as_os_errors():
+        async with self._request(len(data)):
             try:
                 await self._bucket.put_async(key, data, mode="create", use_multipart=False)
                 return True
@@ -67,15 +74,21 @@ class S3Store:
             raise OSError(f"Another write to {key} was under way.")
         return winner == data
 
-    @contextmanager
-    def _as_os_errors(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _request(self, size: int) -> AsyncIterator[asyncio.Timeout]:
         try:
-            yield
+            async with asyncio.timeout_at(_deadline(size)) as deadline:
+                yield deadline
         except (BaseError, OSError) as error:
             raise OSError(
-                f"S3 at {self._endpoint or 'AWS'}: {_said(error)}. "
+                f"S3 at {self._endpoint or 'AWS'}: {_said(error) or 'no answer'}. "
                 "Check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the keys."
             ) from None
+
+
+def _deadline(size: int) -> float:
+    """A silent server is noticed soon, and a large record still gets through a slow link."""
+    return asyncio.get_running_loop().time() + 20 + size / 200_000
 
 
 def _check_credentials(url: str) -> None:

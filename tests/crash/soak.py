@@ -1,5 +1,6 @@
 """The long plan: python -m tests.crash.soak [SEED [KILLS]]"""
 
+import itertools
 import random
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from traceback import format_exception
 from tests.crash import faults
 from tests.crash.world import World
 
-WORLDS = 4
+WORLDS = list(itertools.product([True, False], ["queued", "local"]))
 SPACING = 9
 PROBLEMS = (
     "lost",
@@ -24,12 +25,15 @@ PROBLEMS = (
 )
 
 
-def soak(seed, kills, shared):
+def soak(seed, kills, shared, dispatch):
     # A self-contained command is its own worker, and has no second one to take over from it.
     victims = (*faults.KILLS[:1] * 3, *faults.KILLS) if shared else faults.KILLS[1:]
     plan = faults.kills(seed, random.Random(seed).choices(victims, k=kills))
     plan += faults.OTHERS + (faults.FREEZES if shared else [])
-    with tempfile.TemporaryDirectory() as folder, World(folder, shared=shared) as world:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        World(folder, shared=shared, dispatch=dispatch) as world,
+    ):
         report = world.run(faults.shuffled(seed, plan), spacing=SPACING, seed=seed)
     counts = Counter(fault.action for fault in plan)
     counts["episodes"] = SPACING * (len(plan) + 1)
@@ -41,10 +45,15 @@ def soak(seed, kills, shared):
 
 
 def main(seed=1, kills=200):
-    print(f"Seed {seed}: {kills} kills in {WORLDS} runs, half of them with separate workers.")
+    print(
+        f"Seed {seed}: {kills} kills in {len(WORLDS)} runs: separate workers or not, by each dispatch."
+    )
     began, totals, problems = time.monotonic(), Counter(), defaultdict(list)
-    with ProcessPoolExecutor(WORLDS) as pool:
-        runs = [pool.submit(soak, seed + n, kills // WORLDS, n % 2 == 0) for n in range(WORLDS)]
+    with ProcessPoolExecutor(len(WORLDS)) as pool:
+        runs = [
+            pool.submit(soak, seed + n, kills // len(WORLDS), *world)
+            for n, world in enumerate(WORLDS)
+        ]
         for run in as_completed(runs):
             if error := run.exception():
                 print(f"Run {runs.index(run)} broke off:", *format_exception(error), flush=True)

@@ -16,22 +16,43 @@ PLANS = {
 }
 
 
+@pytest.mark.parametrize("dispatch", ["queued", "local"])
 @pytest.mark.parametrize(("shared", "plan"), PLANS.values(), ids=PLANS)
-def test_the_promise_holds(tmp_path, shared, plan):
-    with World(tmp_path, shared=shared) as world:
+def test_the_promise_holds(tmp_path, shared, plan, dispatch):
+    with World(tmp_path, shared=shared, dispatch=dispatch) as world:
         report = world.run(faults.shuffled(SEED, plan), spacing=6, seed=SEED)
 
     assert report.problems == {}
     assert report.retried > 0
 
 
+def test_the_promise_holds_on_s3_with_no_shared_folder(tmp_path):
+    plan = [*faults.EVERY_STEP, *faults.kills(SEED, faults.KILLS[1:]), *faults.FREEZES]
+    plan += [fault for fault in faults.OTHERS if fault.action != "fill disk"]
+    plan += [faults.Fault("kill store", "model", "writing")]
+    with World(tmp_path, shared=True, s3=True) as world:
+        report = world.run(faults.shuffled(SEED, plan), spacing=3, seed=SEED)
+
+    assert [
+        *tmp_path.glob("**/journal"),
+        *tmp_path.glob("episodes/*"),
+        *tmp_path.glob("model/*"),
+    ] == []
+    assert report.problems == {}
+    assert report.retried > 0
+
+
 @pytest.mark.parametrize(
-    ("episodes", "turns", "kill_at"),
-    [(20, 40, [30]), (1, 170, range(164, 168))],
-    ids=["r1 at turn 30 of 40", "around a continue-as-new"],
+    ("episodes", "turns", "kill_at", "dispatch"),
+    [
+        (20, 40, [30], "queued"),
+        (1, 170, range(164, 168), "queued"),
+        (1, 290, range(283, 287), "local"),
+    ],
+    ids=["r1 at turn 30 of 40", "around a continue-as-new", "the same, with local steps"],
 )
-def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at):
-    with World(tmp_path, shared=False) as world:
+def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at, dispatch):
+    with World(tmp_path, shared=False, dispatch=dispatch) as world:
         world.write_tasks(episodes, SEED, calls=[turns - 1])
         for turn in kill_at:
             world.kill_all_at(what="recorded", step=f"tool {turn}")
@@ -42,8 +63,9 @@ def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kil
     assert report.paid_again <= report.exposed == min(episodes, 16) * len(kill_at)
 
 
-def test_kills_while_a_failure_is_closed_and_while_it_is_retried(tmp_path):
-    with World(tmp_path, shared=False) as world:
+@pytest.mark.parametrize("dispatch", ["queued", "local"])
+def test_kills_while_a_failure_is_closed_and_while_it_is_retried(tmp_path, dispatch):
+    with World(tmp_path, shared=False, dispatch=dispatch) as world:
         world.write_tasks(4, SEED)
         (broken := tmp_path / "the verifier is broken").touch()
         for kind in ("close_resources", "outcome"):

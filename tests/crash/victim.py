@@ -3,6 +3,7 @@
 Nothing else is changed. The word may be "lose", for a write that lands but seems to have failed.
 """
 
+import asyncio
 import json
 import os
 import socket
@@ -26,25 +27,33 @@ def _about(path, data):
     return {"kind": kind, "step": step, "task": int(path.parent.name.partition(".")[0])}
 
 
-def main():
-    from perdure.cli.app import main
-    from perdure.journal import folder
-
-    create, replace = folder._create, Path.replace
-
-    def watched_create(path, data):
-        about = _about(path, data)
-        tell(what="writing", **about)
-        won = create(path, data)
-        if tell(what="recorded", **about) == "lose":
+def _watched(create):
+    async def watched(store, key, data):
+        about = _about(Path(key), data)
+        await asyncio.to_thread(tell, what="writing", **about)
+        won = await create(store, key, data)
+        if await asyncio.to_thread(tell, what="recorded", **about) == "lose":
             raise OSError("the reply was lost")
         return won
+
+    # A write that has left for the store cannot be called back.
+    return lambda *arguments: asyncio.shield(watched(*arguments))
+
+
+def main():
+    from perdure.cli.app import main
+    from perdure.journal.folder import FolderStore
+    from perdure.journal.s3 import S3Store
+
+    replace = Path.replace
 
     def watched_replace(draft, target):
         tell(what="writing", kind=target.name)
         return replace(draft, target)
 
-    folder._create, Path.replace = watched_create, watched_replace
+    Path.replace = watched_replace
+    for store in (FolderStore, S3Store):
+        store.create = _watched(store.create)
     # The model's ledger tells workers apart by their keys.
     os.environ["OPENAI_API_KEY"] = f"key-of-process-{os.getpid()}"
     main()

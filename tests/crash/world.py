@@ -13,15 +13,19 @@ from tests.crash.checker import check
 from tests.crash.ledger import Ledger
 from tests.support.model import ScriptedModel
 from tests.support.processes import Shell, lines, spare_ports, until, write_rows
+from tests.support.s3 import S3Server
 
 HERE = Path(__file__).parent
 RECIPE = f"environment: {HERE}/environment.py:Tally\ndataset: tasks.jsonl\nconcurrency: 16\n"
 
 
 class World:
-    """`shared` has `perdure up` and both workers as processes. Otherwise `run` does it all."""
+    """`shared` has `perdure up` and both workers as processes. Otherwise `run` does it all.
 
-    def __init__(self, folder, *, shared):
+    With `s3`, each of those processes has a folder of its own, and they meet only in the bucket.
+    """
+
+    def __init__(self, folder, *, shared, dispatch="queued", s3=False):
         self._stack = ExitStack()
         self.ledger = self._stack.enter_context(Ledger())
         self._stack.callback(self.ledger.shutdown)
@@ -30,6 +34,9 @@ class World:
             Shell(folder, LEDGER_PORT=str(self.ledger.server_address[1]))
         )
         self.shell.program = [sys.executable, HERE / "victim.py"]
+        self._recipe = f"{RECIPE}dispatch: {dispatch}\n"
+        self.s3 = s3 and self._stack.enter_context(S3Server(Path(folder) / "s3"))
+        self.shell.env |= self.s3.env if s3 else {}
         self.commands = {"command": ("run", "recipe.yaml", "--output", "out")}
         if shared:
             self.commands = {
@@ -83,7 +90,7 @@ class World:
         for row in rows:
             row["responses_create_params"] = {"input": f"{row['number']} {row['calls']}"}
         write_rows(self.shell.folder / "tasks.jsonl", rows)
-        (self.shell.folder / "recipe.yaml").write_text(RECIPE)
+        (self.shell.folder / "recipe.yaml").write_text(self._recipe)
         self._rewards = {row["number"]: row["worth"] for row in rows}
 
     def finish(self):
@@ -99,11 +106,12 @@ class World:
     def start_the_dead(self):
         for name, command in self.commands.items():
             if name not in self.processes:
+                at = name if self.s3 and name != "command" else "."
                 if name == "up":
-                    self.processes[name], settings = self.shell.up(*command[1:])
+                    self.processes[name], settings = self.shell.up(*command[1:], at=at)
                     self.shell.env |= settings
                 else:
-                    self.processes[name] = self.shell.start(*command)
+                    self.processes[name] = self.shell.start(*command, at=at)
 
     def wait_for(self, condition, what):
         def or_a_death():
@@ -148,6 +156,12 @@ class World:
         server.kill()
         trip.release()
         self.wait_for(lambda: self._server() not in (None, server), "Temporal's restart")
+
+    def _kill_store(self, trip):
+        self.kills += 1
+        self.s3.stop()
+        trip.release()
+        self.s3.start()
 
     def _server(self):
         for process in self._everything():

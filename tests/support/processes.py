@@ -104,8 +104,9 @@ class Shell:
         self.program = [sys.executable, "-m", "perdure"]
         self._started = []
 
-    def start(self, *arguments, **env):
-        self._started.append(Process([*self.program, *arguments], self.folder, self.env | env))
+    def start(self, *arguments, at=".", **env):
+        (folder := self.folder / at).mkdir(parents=True, exist_ok=True)
+        self._started.append(Process([*self.program, *arguments], folder, self.env | env))
         return self._started[-1]
 
     def run(self, *arguments, status=0, **env):
@@ -114,9 +115,9 @@ class Shell:
     def status(self, folder="out"):
         return json.loads(self.run("status", folder, "--json"))
 
-    def up(self, *flags):
+    def up(self, *flags, at="."):
         """Start `perdure up`, and return it with the variables that it says to export."""
-        server = self.start("up", *(flags or spare_ports()))
+        server = self.start("up", *(flags or spare_ports()), at=at)
         server.says("PERDURE_STORE=.*\n")
         return server, dict(re.findall(r"export (\w+)=(\S+)", server.output))
 

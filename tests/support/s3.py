@@ -46,10 +46,11 @@ class S3Server:
         identity = {"name": "perdure", "credentials": [keys], "actions": ["Admin"]}
         (self._folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         flags = "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.config=s3.json -s3.port.iceberg=0"
-        flags += " -master.volumeSizeLimitMB=64 -volume.max=50"
+        flags += " -master.peers=none -master.telemetry=false -master.volumeSizeLimitMB=1024"
         ports = [f"-{name}={port}" for name, port in self._ports.items()]
-        command = [weed, "server", *flags.split(), *ports]
-        self.process = Process(command, self._folder, {"PATH": os.environ["PATH"]})
+        # A young master holds up writes for 15 s if it has to make more than one volume.
+        env = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        self.process = Process([weed, "server", *flags.split(), *ports], self._folder, env)
         until(self._takes_writes)
         return self
 

@@ -10,7 +10,7 @@ import asyncio
 import gzip
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import perdure
@@ -108,6 +108,10 @@ ENDINGS = {
     "terminated": Ending("terminated", script=stall_after(0), meddle="terminate"),
     "run-cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel run"),
     "run-terminated": Ending("cancelled", script=stall_after(0), meddle="terminate run"),
+}
+ENDINGS |= {
+    f"local-{name}": replace(ending, recipe=ending.recipe | {"dispatch": "local"})
+    for name, ending in ENDINGS.items()
 }
 LONG = {"continued-as-new": Ending("max_turns", {"agent": {"max_turns": 170}}, endless)}
 

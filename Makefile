@@ -2,16 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow soak lint
+.PHONY: demo test test-slow test-cluster soak benchmark lint
 
 demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/crash --ignore tests/scale
+	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/crash --ignore tests/scale --ignore tests/cluster
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/crash tests/scale
+
+test-cluster: .venv/dev.stamp
+	$(BIN)/pytest -q tests/cluster
+
+benchmark: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.compare
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m tests.crash.soak $(SEED)
@@ -25,6 +31,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Perdure needs Python 3.11 or later. Name one with PYTHON=.")'
 	$(PYTHON) -m venv .venv
 
+EXTRAS_bench := [bench]
 EXTRAS_demo := [demo]
 EXTRAS_dev := [demo,dev]
 

@@ -53,3 +53,11 @@ def alone(tmp_path):
     """A shell with a home of its own, where no server runs yet."""
     with Shell(tmp_path) as shell:
         yield shell
+
+
+@pytest.fixture
+def cluster(alone):
+    """A shell that is only a client of its own `perdure up`, and has no workers yet."""
+    alone.server, settings = alone.up()
+    alone.env |= settings
+    return alone

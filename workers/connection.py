@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -31,6 +32,9 @@ from perdure.workers.embedded import Embedded, Ports
 
 RETENTION = timedelta(days=30)
 _PATIENCE = 10
+_ABOUT_ACCESS = re.compile(
+    "authenticat|authoriz|permission|certificate|tls|InvalidMessage", re.IGNORECASE
+)
 
 
 class Location(Value):
@@ -85,10 +89,11 @@ async def dial(location: Location, address: str) -> Client:
         async with asyncio.timeout(10):
             return await Client.connect(**settings, data_converter=pydantic_data_converter)
     except (RuntimeError, ValueError, TimeoutError) as error:
-        raise BadInput(
-            f"Temporal at {address} does not answer. Start it (`perdure up`), or correct or unset "
-            f"TEMPORAL_ADDRESS. The client says: {str(error)[:300] or 'timed out'}"
-        ) from None
+        trouble = "does not answer. Start it (`perdure up`), or correct or unset TEMPORAL_ADDRESS"
+        if _ABOUT_ACCESS.search(str(error)):
+            trouble = "cannot be entered. Check TEMPORAL_API_KEY and the TEMPORAL_TLS settings"
+        said = str(error)[:300] or "timed out"
+        raise BadInput(f"Temporal at {address} {trouble}. The client says: {said}") from None
 
 
 @cache

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import cached_property
 
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
@@ -32,11 +33,15 @@ class S3Store:
             )
         self.url = f"s3://{parts[1]}{parts[2]}"
         _check_credentials(self.url)
-        self._endpoint = _endpoint()
+        self._name, self._prefix, self._endpoint = parts[1], parts[2].lstrip("/"), _endpoint()
+
+    @cached_property
+    def _bucket(self) -> obstore.store.S3Store:
+        """Made on first use, as it reads all of the system's certificates."""
         try:
-            self._bucket = obstore.store.S3Store(
-                parts[1],
-                prefix=parts[2].lstrip("/") or None,
+            return obstore.store.S3Store(
+                self._name,
+                prefix=self._prefix or None,
                 config={"endpoint": self._endpoint} if self._endpoint else {},
                 client_options={
                     "allow_http": self._endpoint.startswith("http://"),

@@ -1,3 +1,5 @@
+import asyncio
+import threading
 import time
 from contextlib import aclosing
 from email.utils import formatdate
@@ -115,3 +117,20 @@ def test_r16_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
     assert 120 <= wait("86400") <= 150
     assert all(0 < wait(hint) < 1 for hint in ("-1", "nan", "0"))
     assert wait(None) is wait("soon") is None
+
+
+async def test_calls_to_a_frozen_server_are_given_up_for_another_worker(model, monkeypatch):
+    monkeypatch.setattr("perdure.models.server.GIVE_UP", 0.1)
+    monkeypatch.setattr("perdure.models.server._QUIET", 0.1)
+    monkeypatch.setattr("perdure.models.server._PROBE_SECONDS", 0.5)
+    thaw = threading.Event()
+    model.script = lambda _: thaw.wait(100) and says("late")
+    async with aclosing(ModelServer(model.url)) as server:
+        watching = asyncio.create_task(server.watch())
+        await server.up.wait()
+        with pytest.raises(Unavailable, match="does not answer within"):
+            await server.complete(chat, {"messages": []}, "episode", 1)
+        assert not server.up.is_set()
+        thaw.set()
+        await server.up.wait()
+        watching.cancel()

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 
-import pytest
 from temporalio.client import Client
 
 import perdure
@@ -18,13 +17,6 @@ from perdure.environments.counter import Counter
 class Mine(Counter):
     pass
 """
-
-
-@pytest.fixture
-def cluster(alone):
-    alone.server, settings = alone.up()
-    alone.env |= settings
-    return alone
 
 
 async def test_episodes_wait_at_the_model_step_until_a_model_worker_starts(cluster, model):
@@ -85,7 +77,9 @@ def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(
     (cluster.folder / "recipe.yaml").write_text("environment: env.py:Mine\ndataset: tasks.jsonl\n")
     write_rows(cluster.folder / "tasks.jsonl", tasks(2))
     command = ("run", "recipe.yaml", "--output", "out")
-    cluster.run(*command, "--detach")
+    said = cluster.run(*command, "--detach")
+    assert "no worker is asking perdure-model-default for work" in said
+    assert "wait for: perdure worker episodes" in said
 
     def waits_for(words):
         until(lambda: words in " ".join(cluster.status()["waiting_for"]))

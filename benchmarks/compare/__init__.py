@@ -1,0 +1,1 @@
+"""Perdure beside NeMo Gym and Inspect, on one scripted model and the same work."""

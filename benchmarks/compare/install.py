@@ -1,0 +1,43 @@
+"""Gives each peer an environment of its own, because they need different versions of openai."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import platformdirs
+import rattler
+
+RESTIC = "0.18.1"
+_CONDA = {"gym": [], "inspect": [f"restic={RESTIC}"]}
+_PIP = {
+    "gym": ["nemo-gym==0.7.0", "openapi-schema-validator", "tomli-w", "xmltodict", "psutil"],
+    "inspect": ["inspect-ai==0.3.298", "openai==3.76.1"],
+}
+PEERS = tuple(_PIP)
+
+
+def folder() -> Path:
+    return platformdirs.user_cache_path("perdure") / "peers"
+
+
+def install(peer: str) -> None:
+    prefix, wanted = folder() / peer, " ".join(_CONDA[peer] + _PIP[peer])
+    complete = prefix / ".complete"
+    if complete.exists() and complete.read_text() == wanted:
+        return
+    print(f"Installing {wanted} into {prefix}", file=sys.stderr)
+    # Gym needs a recent Python 3.13, and Inspect gets the same.
+    asyncio.run(_fetch(["python=3.13", "pip", *_CONDA[peer]], prefix))
+    pip = [prefix / "bin/python", "-m", "pip", "install", "--quiet", "--no-warn-script-location"]
+    subprocess.run([*pip, "--root-user-action=ignore", *_PIP[peer]], check=True)
+    # Some packages ship files that do not compile, so the status means nothing.
+    compile_all = [prefix / "bin/python", "-m", "compileall", "-qq", prefix / "lib/python3.13"]
+    subprocess.run(compile_all, stderr=subprocess.DEVNULL)
+    complete.write_text(wanted)
+
+
+async def _fetch(packages: list[str], prefix: Path) -> None:
+    host = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=host)
+    await rattler.install(records, target_prefix=prefix, show_progress=False)

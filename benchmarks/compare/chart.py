@@ -13,7 +13,7 @@ _PANELS = [
     ("cost", "peak_rss_gb", "Peak memory, GB (less is better)", "RSS"),
     ("busy", "percent_busy", "Slot time busy, % (more is better)", ""),
     ("scaling", "calls_per_second", "Model calls a second (more is better)", ""),
-    ("crowd", "cpu_ms_per_episode", "CPU per episode, ms (less is better)", "Time-outs"),
+    ("crowd", "cpu_ms_per_episode", "CPU per episode with start-up, ms", "Time-outs"),
     ("crowd", "peak_rss_gb", "Peak memory, GB (less is better)", "in flight"),
 ]
 _OURS, _PEER, _YARDSTICK = "#2563b0", "#e08a1e", "#b4b9c0"
@@ -30,7 +30,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     panels = [(results[name], *rest) for name, *rest in _PANELS if name in results]
     pairs = [panels[n : n + 2] for n in range(0, len(panels), 2)]
     heights = [max(len(result["rows"]) for result, *_ in pair) + 0.5 for pair in pairs]
-    figure = Figure((11, 0.25 * sum(heights) + 1.1 * len(pairs) + 0.4), layout="constrained")
+    figure = Figure((12, 0.25 * sum(heights) + 1.1 * len(pairs) + 0.4), layout="constrained")
     figure.get_layout_engine().set(h_pad=0.12, w_pad=0.15)
     grid = figure.add_gridspec(len(pairs), 2, height_ratios=heights)
     for place, panel in enumerate(panels):
@@ -60,6 +60,6 @@ def _panel(
     above = {"xycoords": "axes fraction", "textcoords": "offset points"}
     axes.annotate(question, (0, 1), (0, 19), fontsize=10, fontweight="bold", **above)
     for line, bar in enumerate(bar for bar in result["bars"] if word in bar["claim"]):
-        text = f"{VERDICTS[bar['met']]}: {bar['claim']} {number(bar['value'])} ({bar['bar']})"
+        text = f"{bar['claim']}: {number(bar['value'])} ({bar['bar']}), {VERDICTS[bar['met']]}"
         colour = _VERDICT_COLOURS[bar["met"]]
         axes.annotate(text, (0, 0), (0, -13 * (line + 1)), color=colour, **above)

@@ -67,9 +67,9 @@ def cost(quick: bool) -> Experiment:
         f"{work.calls} calls, no delay, {work.in_flight} in flight",
         f"{work.episodes} episodes. CPU and rate are all-in: the whole run less a run of one "
         "episode, over every process but the model. The window rate runs from the first call to "
-        "the last answer. Memory is the largest sum of samples taken "
-        f"each second. A no-op workflow has the {len(noop.steps(work.calls))} steps of Perdure's "
-        "episode, its outcome record included, with the model's on a second queue.",
+        "the last answer. Memory is the largest sum of samples taken each second. A no-op "
+        f"workflow has the {len(noop.steps(work.calls))} steps of Perdure's episode, its outcome "
+        "record included, with the model's on a second queue.",
         {name: (partial(measure.cost, who), work) for name, who in contenders.items()},
         [
             Bar(
@@ -83,7 +83,7 @@ def cost(quick: bool) -> Experiment:
 
 
 def rate(quick: bool) -> Experiment:
-    work = Work(4, 5, 0.2, in_flight=2) if quick else Work(320, 5, 1, in_flight=64)
+    work = Work(4, 5, 0.2, in_flight=2) if quick else Work(256, 5, 1, in_flight=64)
     over_gym = ratio("percent_of_ideal", "perdure-local", "gym")
     return Experiment(
         f"{work.delay:g} s calls, {work.in_flight} in flight",
@@ -108,9 +108,8 @@ def busy(quick: bool) -> Experiment:
 
 def kills(quick: bool) -> Experiment:
     work = Work(4, 4, 0.5, in_flight=2) if quick else Work(40, 20, 0.4, in_flight=8)
-    # A checkpoint keeps a core busy for about as long as a call, so more would be CPU-bound.
-    assert work.in_flight
-    narrow = replace(work, episodes=2 * work.episodes // work.in_flight, in_flight=2)
+    # A checkpoint keeps a core busy for longer than a call, so each episode needs its own core.
+    narrow = replace(work, episodes=2 if quick else 4, in_flight=2)
     over = partial(ratio, "right_per_model_second", "perdure")
     return Experiment(
         f"{work.calls}-call episodes, killed again and again",
@@ -120,7 +119,8 @@ def kills(quick: bool) -> Experiment:
         f"exponential intervals (seed {schedule.SEED}, mean {work.calls * work.delay:g} s), each "
         "counted from the first model call after a start. Model-seconds are the time that the "
         "model held any call, until it answered or the caller died. The ideal runners are "
-        "computed from the same intervals.",
+        "computed from the same intervals. A checkpoint takes longer than one of these calls, so "
+        "an episode with checkpoints meets more kills here than it would on slower calls.",
         {
             "perdure": (partial(measure.killed, Perdure()), work),
             "gym": (partial(measure.killed, Gym()), work),
@@ -132,6 +132,8 @@ def kills(quick: bool) -> Experiment:
         [
             Bar("Yield over Gym", "at least", 1.5, over("gym")),
             Bar("Yield over Inspect", "at least", 1.5, over("inspect")),
+            # A peer that overruns an interval by a hair loses an episode, which would flatter us.
+            Bar("Yield over an ideal restart", "at least", 1.5, over("ideal-restart")),
         ],
     )
 
@@ -155,8 +157,9 @@ def scaling(quick: bool) -> Experiment:
 
 
 def crowd(quick: bool) -> Experiment:
-    few, many, delay = (2, 20, 2) if quick else (200, 2000, 45)
-    works = {f"flight-{n}": Work(n, 2, delay, in_flight=n) for n in (few, many)}
+    # A call has to outlast the starting of all the episodes, or they are never all in flight.
+    few, many, delay = (2, 20, 2) if quick else (200, 2000, 90)
+    works = {f"flight-{n}": Work(n, 1, delay, in_flight=n) for n in (few, many)}
 
     def faults(rows: Rows) -> float:
         kinds = "retries", "calls_paid_again", "calls_cut_off"
@@ -165,8 +168,8 @@ def crowd(quick: bool) -> Experiment:
 
     return Experiment(
         f"{few} and {many:,} in flight on slow calls",
-        f"All episodes are admitted at once, and each makes 2 calls of {delay} s. An episode is in "
-        "flight from its first call to its last answer. CPU is the whole run's, start-up "
+        f"All episodes are admitted at once, and each makes one call of {delay} s. Most in flight "
+        "is the most calls that the model held at once. CPU is the whole run's, start-up "
         "included. Time-outs are read from every episode's history.",
         {name: (measure.crowded, work) for name, work in works.items()},
         [

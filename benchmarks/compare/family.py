@@ -24,7 +24,7 @@ class Failed(Exception):
 class Family:
     """All descendants of this process but the children that it had already, such as the model."""
 
-    def __init__(self, folder: Path, patience: float = 600) -> None:
+    def __init__(self, folder: Path, patience: float = 900) -> None:
         # Orphans come to this process and not to init, so their CPU time is counted here too.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.folder = folder

@@ -60,7 +60,7 @@ def prepare(contenders: set[str]) -> None:
 
 def run(experiment: Experiment, only: set[str]) -> dict[str, Any]:
     """A contender that fails is reported as such, and the others still run."""
-    setting, rows, failed = machine.describe(), {}, {}
+    rows, failed = {}, {}
     parts = {name: part for name, part in experiment.parts.items() if name in only}
     for name, (measure, work) in parts.items():
         began, folder = time.monotonic(), Path(tempfile.mkdtemp(prefix=f"compare-{name}-"))
@@ -78,7 +78,6 @@ def run(experiment: Experiment, only: set[str]) -> dict[str, Any]:
         "rows": rows,
         "failed": failed,
         "bars": [bar.judge(rows) for bar in experiment.bars],
-        "machine": setting,
     }
 
 
@@ -103,8 +102,9 @@ def main() -> int:
         # Each call in flight is an open file, in the model and in its caller.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        measured_on = machine.describe()
         for name, experiment in experiments.items():
-            result = run(experiment, flags.only)
+            result = run(experiment, flags.only) | {"machine": measured_on}
             failed |= bool(result["failed"])
             print(tables.markdown(result), end="\n\n", flush=True)
             if flags.json:

@@ -7,6 +7,7 @@ ray_bootstrap_config.yaml. The file prevents that, and the namespace makes sure.
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -46,6 +47,7 @@ def rerun() -> int:
         }
         env |= {"HOME": home, _OUTER: _network(), **_RAY_SETTINGS}
         inner = subprocess.Popen([*unshare, sys.executable, *sys.orig_argv[1:]], env=env)
+        signal.signal(signal.SIGTERM, lambda *_: inner.terminate())
         while inner.returncode is None:
             with suppress(KeyboardInterrupt):  # It gets Ctrl-C too, and has processes to end.
                 inner.wait()

@@ -45,11 +45,7 @@ x-worker: &worker
   # Longer than --grace, so that the engine does not kill a worker that is draining.
   stop_grace_period: 150s
   healthcheck:
-    test:
-      - CMD
-      - python3
-      - -c
-      - import urllib.request as r; r.urlopen("http://127.0.0.1:9464/readyz")
+    test: python3 -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:9464/readyz")'
     interval: 10s
     timeout: 5s
     start_period: 60s
@@ -97,11 +93,7 @@ services:
         reservations:
           devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
     healthcheck:
-      test:
-        - CMD
-        - python3
-        - -c
-        - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/health")
+      test: python3 -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:8000/health")'
       interval: 10s
       timeout: 5s
       start_period: 30m
@@ -153,8 +145,10 @@ services:
   temporal-namespace:
     <<: *temporal-setup
     entrypoint: [sh, /setup/namespace.sh]
+    # Temporal's command line can time out on a service's name, so it is given none.
+    network_mode: service:temporal
     environment:
-      TEMPORAL_ADDRESS: temporal:7233
+      TEMPORAL_ADDRESS: 127.0.0.1:7233
     depends_on:
       temporal: {condition: service_healthy}
 

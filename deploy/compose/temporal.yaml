@@ -6,3 +6,9 @@ matching.enableFairness: [{value: true}]
 system.enableActivityEagerExecution: [{value: true}]
 # By default each hand-off between steps waits 50 ms for the next poll.
 history.transferProcessorMaxPollRPS: [{value: 1000}]
+# A dispatcher keeps a long poll open for each episode in flight.
+frontend.namespaceCount: [{value: 200000}]
+
+# Only for a server on one machine. A larger one spreads a queue over several partitions.
+matching.numTaskqueueReadPartitions: [{value: 1}]
+matching.numTaskqueueWritePartitions: [{value: 1}]

@@ -41,7 +41,7 @@ spec:
       type: prometheus
       metadata:
         serverAddress: PROMETHEUS_URL
-        query: sum(perdure_slots_in_use{queue="perdure-episodes"})
+        query: sum(perdure_slots_in_use{queue="perdure-episodes"}) or 0 * count(perdure_slots)
         # No answer is an error, which leaves the replicas as they are.
         ignoreNullValues: "false"
         # Required, though the formula's target takes its place.

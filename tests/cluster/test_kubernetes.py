@@ -1,0 +1,119 @@
+"""The manifests, as kustomize renders them once a second pool has been added."""
+
+import shutil
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from perdure.workers import queues
+from tests.cluster.rendered import KUBERNETES, kubernetes, options, pod, triggers
+
+BIG = {"model": "some/model", "toolParser": "mistral", "slots": 200, "gpus": 4, "maxReplicas": 3}
+POOLS = ["default", "very-big"]
+EPISODES = queues.shared().episodes
+QUEUES = [EPISODES, *(queues.shared(pool).model for pool in POOLS)]
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    def edit(path, change):
+        content = yaml.safe_load(path.read_text())
+        change(content)
+        path.write_text(yaml.safe_dump(content))
+
+    folder = shutil.copytree(KUBERNETES, tmp_path_factory.mktemp("copy") / "kubernetes")
+    settings = shutil.copytree(folder / "pools/default", folder / "pools/big") / "pool.yaml"
+    edit(settings, lambda pool: pool.update(BIG, metadata=pool["metadata"] | {"name": "very-big"}))
+    edit(folder / "kustomization.yaml", lambda top: top["resources"].append("pools/big"))
+    return kubernetes(folder)
+
+
+def test_each_queue_has_a_deployment_and_a_scaler_and_nothing_is_exposed(objects):
+    assert objects.keys() == {"ConfigMap", "Deployment", "ScaledObject", "TriggerAuthentication"}
+    assert objects["Deployment"].keys() == objects["ScaledObject"].keys() == set(QUEUES)
+
+
+def test_the_oldest_supported_kubernetes_knows_every_field(objects):
+    for kind in ("ConfigMap", "Deployment"):
+        for found in objects[kind].values():
+            assert kubernetes_validate.validate(found, "1.33", strict=True) == "1.33"
+
+
+@pytest.mark.parametrize("queue", QUEUES)
+def test_a_worker_is_probed_and_has_time_to_drain(objects, queue):
+    deployment = objects["Deployment"][queue]
+    (worker,) = pod(deployment)["containers"]
+    given, (port,) = options(worker["args"]), worker["ports"]
+    about = deployment["spec"]["template"]["metadata"]
+
+    assert pod(deployment)["terminationGracePeriodSeconds"] > given["grace"]
+    assert given["metrics"] == f"0.0.0.0:{port['containerPort']}"
+    assert about["annotations"]["prometheus.io/port"] == str(port["containerPort"])
+    assert worker["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": port["name"]}
+    assert worker["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": port["name"]}
+    assert deployment["spec"]["selector"]["matchLabels"] == about["labels"]
+    assert list(about["labels"].values()) == [queue]
+
+
+@pytest.mark.parametrize("queue", QUEUES)
+def test_a_pod_is_unprivileged_and_holds_no_secret(objects, queue):
+    spec = pod(objects["Deployment"][queue])
+
+    assert spec["securityContext"]["runAsNonRoot"]
+    assert spec["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+    for container in spec["containers"] + spec.get("initContainers", []):
+        assert container["securityContext"]["allowPrivilegeEscalation"] is False
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+        assert "env" not in container
+        assert any("secretRef" in source for source in container["envFrom"])
+
+
+@pytest.mark.parametrize("queue", QUEUES)
+def test_keda_counts_the_queues_backlog_and_its_busy_slots(objects, queue):
+    scaled, deployment = objects["ScaledObject"][queue], objects["Deployment"][queue]
+    backlog, busy = triggers(scaled)["temporal"], triggers(scaled)["prometheus"]
+    config, secret = pod(deployment)["containers"][0]["envFrom"]
+    settings = objects["ConfigMap"][config["configMapRef"]["name"]]["data"]
+    keys = objects["TriggerAuthentication"][backlog["authenticationRef"]["name"]]["spec"]
+    formula = scaled["spec"]["advanced"]["scalingModifiers"]["formula"]
+
+    assert scaled["spec"]["scaleTargetRef"] == {"name": queue}
+    assert "replicas" not in deployment["spec"]
+    assert formula == f"{backlog['name']} + {busy['name']}"
+    assert backlog["metadata"]["taskQueue"] == queue
+    assert f'{{queue="{queue}"}}' in busy["metadata"]["query"]
+    assert busy["metadata"]["serverAddress"] == settings["PROMETHEUS_URL"]
+    assert {backlog["metadata"][f"{n}FromEnv"] for n in ("endpoint", "namespace")} <= set(settings)
+    assert {key["name"] for key in keys["secretTargetRef"]} == {secret["secretRef"]["name"]}
+
+
+def test_only_model_pools_go_to_zero(objects):
+    least = {name: s["spec"]["minReplicaCount"] for name, s in objects["ScaledObject"].items()}
+    assert least == dict.fromkeys(QUEUES, 0) | {EPISODES: 1}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_model_worker_serves_its_pool_from_a_sidecar_of_the_same_size(objects, pool):
+    queue = queues.shared(pool).model
+    spec = pod(objects["Deployment"][queue])
+    given, (vllm,) = options(spec["containers"][0]["args"]), spec["initContainers"]
+    modifiers = objects["ScaledObject"][queue]["spec"]["advanced"]["scalingModifiers"]
+
+    assert given["pool"] == pool
+    assert vllm["restartPolicy"] == "Always"
+    assert {"--host=127.0.0.1", f"--max-num-seqs={given['slots']}"} <= set(vllm["args"])
+    assert modifiers["target"] == str(given["slots"])
+
+
+def test_a_pools_settings_reach_that_pool_alone(objects):
+    big = queues.shared("very-big").model
+    (vllm,) = pod(objects["Deployment"][big])["initContainers"]
+
+    assert vllm["args"][0] == "some/model"
+    flags = {"--max-num-seqs=200", "--tensor-parallel-size=4", "--tool-call-parser=mistral"}
+    assert flags <= set(vllm["args"])
+    assert vllm["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+    assert objects["ScaledObject"][big]["spec"]["maxReplicaCount"] == 3
+    for kind, shipped in kubernetes().items():
+        assert shipped == {name: found for name, found in objects[kind].items() if name != big}

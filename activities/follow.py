@@ -30,6 +30,13 @@ def heartbeat_for(plan: Plan) -> float:
     return min(max(5, min(plan.recipe.concurrency, plan.episodes) / 32), 120)
 
 
+def task_timeout_for(plan: Plan) -> float:
+    """Up to five local steps share a workflow task, and on a busy worker each waits its turn."""
+    if plan.recipe.dispatch == "queued":
+        return heartbeat_for(plan)
+    return min(max(5, min(plan.recipe.concurrency, plan.episodes) / 12), 120)
+
+
 def workflow_id(id: EpisodeId, round: int) -> str:
     return f"{id}-retry{round}" if round else str(id)
 
@@ -96,7 +103,7 @@ class Follower:
                 said = f"Its workflow was stopped in Temporal: {cause or error}"
                 cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
                 # Its last step learns of that at its next heartbeat, and has to stop first.
-                await asyncio.sleep(heartbeat_for(self.plan) * (1 if self._local else 0.5))
+                await asyncio.sleep(task_timeout_for(self.plan) * (1 if self._local else 0.5))
                 episode = await self.journal.episode(self.id)
 
     async def _start(self, episode: Episode, cut_short: Failure | None) -> None:
@@ -124,7 +131,7 @@ class Follower:
                 task_queue=start.queues.episodes,
                 # Only to clean up is a workflow that was stopped ever started again.
                 id_reuse_policy=reuse.ALLOW_DUPLICATE if cut_short else reuse.REJECT_DUPLICATE,
-                task_timeout=timedelta(seconds=start.heartbeat),
+                task_timeout=timedelta(seconds=task_timeout_for(self.plan)),
                 search_attributes=TypedSearchAttributes(
                     [SearchAttributePair(*kv) for kv in labels]
                 ),

@@ -57,6 +57,9 @@ def episode_worker(
         max_cached_workflows=CACHED_WORKFLOWS,
         # No user code runs in a workflow. Ours is held to the sandbox's rules by the replay tests.
         workflow_runner=UnsandboxedWorkflowRunner(),
+        # This runs workflows on the event loop. They take microseconds, and a thread for each
+        # costs more than they do. It also stops the SDK from taking a freeze for a deadlock.
+        debug_mode=True,
         # How long an episode waits for the worker that last ran it, which may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         **PROMPT_HEARTBEATS,

@@ -23,16 +23,7 @@ def _not_said_already(record: logging.LogRecord) -> bool:
     return not (ours and isinstance(error, ApplicationError | asyncio.CancelledError))
 
 
-def _without_a_false_alarm(record: logging.LogRecord) -> bool:
-    """To the SDK, a process that was frozen looks like a deadlock. It retries the task anyway."""
-    if record.exc_info and "[TMPRL1101]" in str(record.exc_info[1]):
-        record.msg = f"{record.getMessage()}: it, or this whole process, stood still for 2 s"
-        record.args, record.exc_info = (), None
-    return True
-
-
 logging.getLogger("temporalio.activity").addFilter(_not_said_already)
-logging.getLogger("temporalio.worker._workflow").addFilter(_without_a_false_alarm)
 
 
 @asynccontextmanager

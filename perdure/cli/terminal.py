@@ -1,12 +1,15 @@
 """Printing, logging and Ctrl-C, for every command."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
+
+import uvloop
 
 from perdure.text import printable
 
@@ -64,5 +67,8 @@ def run_until_signal(work: Coroutine[Any, Any, T]) -> T | None:
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
+    # A step makes thousands of short-lived objects, and by default every 700 start a collection.
+    gc.freeze()
+    gc.set_threshold(20_000)
     # Not asyncio.run, which would wait for every task, even a step that user code keeps alive.
-    return asyncio.new_event_loop().run_until_complete(main())
+    return uvloop.new_event_loop().run_until_complete(main())

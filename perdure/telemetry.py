@@ -22,3 +22,8 @@ SLOTS_IN_USE = _gauge("slots_in_use", "Steps that this worker is running.", ["qu
 QUEUE_WAIT = _seconds("queue_wait_seconds", "From scheduling an attempt to its start.", ["queue"])
 JOURNAL_WRITE = _seconds("journal_write_seconds", "Writing and syncing a step's record.")
 SERVER_UP = _gauge("model_server_up", "Whether this worker's model server answers.", ["queue"])
+
+
+def offer_slots(queue: str, slots: int) -> None:
+    SLOTS.labels(queue).set(slots)
+    SLOTS_IN_USE.labels(queue)  # An idle worker has a series too.

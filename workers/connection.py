@@ -21,7 +21,7 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
 from perdure import attributes
 from perdure.errors import BadInput
@@ -83,7 +83,8 @@ async def connected(location: Location, wanted: Ports | None = None) -> AsyncIte
 
 
 async def dial(location: Location, address: str) -> Client:
-    settings = _settings() if location.address else {}
+    on_loopback: dict[str, Any] = {"grpc_compression": GrpcCompression.NONE}
+    settings = _settings() if location.address else on_loopback
     settings |= {"target_host": address, "namespace": location.namespace, "runtime": _runtime()}
     try:
         async with asyncio.timeout(10):

@@ -32,6 +32,13 @@ _SETTINGS = {
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
 }
+_PRAGMAS = {
+    "journal_mode": "WAL",
+    "synchronous": "NORMAL",
+    "temp_store": "MEMORY",
+    "cache_size": -16_000,
+    "wal_autocheckpoint": 4000,
+}
 
 
 class Ports(NamedTuple):
@@ -113,7 +120,7 @@ class Embedded:
             *(await find_program("temporal", "temporalio-cli"), "server", "start-dev"),
             *("--ip", HOST, "--port", ports.grpc, "--ui-port", ports.ui, "--log-level", "error"),
             *("--db-filename", self._folder / "state.db"),
-            *("--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=NORMAL"),
+            *(f"--sqlite-pragma={key}={value}" for key, value in _PRAGMAS.items()),
             *(f"--dynamic-config-value={key}={json.dumps(v)}" for key, v in _SETTINGS.items()),
         ]
         keeper = [sys.executable, "-IS", Path(__file__).with_name("keeper.py")]
@@ -131,7 +138,8 @@ class Embedded:
                 stderr=output,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
-                env={
+                env={"GOGC": "200"}
+                | {
                     k: v
                     for k, v in os.environ.items()
                     if not k.startswith(("TEMPORAL_", "OPENAI_", "AWS_"))

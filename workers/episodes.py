@@ -34,8 +34,11 @@ def episode_worker(
     grace: float = 0,
 ) -> AbstractAsyncContextManager[Tasks]:
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
-    telemetry.SLOTS.labels(queues.episodes).set(slots)
+    telemetry.offer_slots(queues.episodes, slots)
     resources, agent = ResourceSteps(journal, catalog), AgentSteps(journal)
+    # How long an episode waits for the worker that last ran it, which may be dead. On a private
+    # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
+    loyalty = min(max(1, slots / 64), 30) if queues.private else 1
     steps = Worker(
         temporal,
         task_queue=queues.episodes,
@@ -60,8 +63,7 @@ def episode_worker(
         # This runs workflows on the event loop. They take microseconds, and a thread for each
         # costs more than they do. It also stops the SDK from taking a freeze for a deadlock.
         debug_mode=True,
-        # How long an episode waits for the worker that last ran it, which may be dead.
-        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=loyalty),
         **PROMPT_HEARTBEATS,
     )
     dispatchers = Worker(

@@ -33,7 +33,7 @@ async def model_worker(
     slots: int,
     grace: float = 0,
 ) -> AsyncIterator[Tasks]:
-    telemetry.SLOTS.labels(queue).set(slots)
+    telemetry.offer_slots(queue, slots)
     telemetry.SERVER_UP.labels(queue).set_function(server.up.is_set)
     unused = FixedSizeSlotSupplier(2)
     worker = Worker(

@@ -74,7 +74,7 @@ class Recipe(Section):
     dispatch: Literal["queued", "local"] = "queued"
     repeats: Annotated[Count, Field(le=100_000)] = 1
     limit: Count | None = None
-    concurrency: Annotated[Count, Field(le=100_000)] = 64
+    concurrency: Annotated[Count, Field(le=100_000)] = 128
     skip_verification: bool = False
 
 

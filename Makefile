@@ -1,6 +1,8 @@
 # `make demo` and `make test` install what they need into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-cluster soak benchmark lint
 
@@ -8,7 +10,7 @@ demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --dist worksteal --ignore tests/crash --ignore tests/scale --ignore tests/cluster
+	$(BIN)/pytest -q -n 4 --dist worksteal --ignore tests/crash --ignore tests/scale --ignore tests/cluster
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/crash tests/scale

@@ -62,11 +62,17 @@ class Attempt:
         self._faults, self._waits = earlier["faults"], earlier["waits"]
         self.local = info.is_local
         self.retries = info.attempt - 1 + step.setbacks.faults + step.setbacks.waits
+        self.maybe_repeat = bool(self.retries or step.setbacks.unheard)
         self.seconds = 0.0
         self.stalled: str | None = None
 
     def details(self) -> dict[str, Any]:
         return {"faults": self._faults, "waits": self._waits, "stalled": self.stalled}
+
+    @property
+    def left_to_queue(self) -> bool:
+        """A draining worker is still handed the local steps of the workflow tasks that it has."""
+        return self.local and (self._step.taken_over or activity.is_worker_shutdown())
 
     async def timed(self, work: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
         """Do the work within the step's budget, or raise OutOfTime.

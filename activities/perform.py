@@ -39,7 +39,8 @@ class Context:
     plan: Plan
     row: Json
     episode: Episode
-    retries: int
+    maybe_repeat: bool
+    """Whether an earlier attempt may have done some of the work."""
 
     @property
     def agent(self) -> Agent:
@@ -71,9 +72,9 @@ async def perform(
             with heartbeat(attempt.details):
                 plan = await journal.plan(id.run, step.revision)
                 episode = await _read(journal, plan, id, step)
-                while _still_to_do(step, episode) and not step.taken_over:
+                while _still_to_do(step, episode) and not attempt.left_to_queue:
                     row = await journal.row(plan, id.task)
-                    context = Context(step, plan, row.fields, episode, attempt.retries)
+                    context = Context(step, plan, row.fields, episode, attempt.maybe_repeat)
                     held = _unwritten.get((id, episode.digest, step.name))
                     record = held or await _record(attempt, context, work, on_timeout)
                     episode = await _append(journal, attempt, episode, record)
@@ -85,7 +86,8 @@ async def perform(
         except Exception as error:
             raise attempt.report(_as_fault(error)) from None
         if _still_to_do(step, episode):
-            raise ApplicationError("Left to the queue.", Setbacks(), type="taken_over")
+            setbacks = Setbacks(unheard=step.taken_over)
+            raise ApplicationError("Left to the queue.", setbacks, type="left_to_queue")
         log.info("step done", seconds=round(attempt.seconds, 3), preview=progress.preview)
         return progress
 
@@ -139,6 +141,7 @@ async def _record(
 async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: Record) -> Episode:
     """The work is paid for, so hold on to it for as long as the journal cannot be written."""
     key = episode.id, episode.digest, record.step
+    record = record.model_copy(update={"parent": episode.digest})
     while True:
         try:
             with telemetry.JOURNAL_WRITE.time():
@@ -155,7 +158,8 @@ async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: 
             await asyncio.sleep(1)
         else:
             _unwritten.pop(key, None)
-            count_step(record, episode)
+            if episode.last == record:
+                count_step(record, episode)
             return episode
 
 

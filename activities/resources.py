@@ -49,7 +49,7 @@ class ResourceSteps(EnvironmentSteps):
             observation=[user_message(seen.content)] if seen.content else [],
             tools=params_of(context.row).get("tools") or resources.tools,
             environment=diff({}, seen.state),
-            left_open=_EARLIER_SEED if seen.unlabelled and context.retries else None,
+            left_open=_EARLIER_SEED if seen.unlabelled and context.maybe_repeat else None,
         )
 
     async def _restore(self, context: Context) -> Record:

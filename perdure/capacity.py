@@ -90,7 +90,9 @@ def limit(
             return "temporal", False
         return "model" if queue is model else "workers", queued
 
-    if not (places := Counter(map(place, episodes))):
+    # One that waits to try again is held up by a fault, which more capacity would not cure.
+    moving = [episode for episode in episodes if episode.started or not episode.last_error]
+    if not (places := Counter(map(place, moving))):
         return None
     part = max((part for part, _ in places), key=lambda p: places[p, True] + places[p, False])
     queued, there = places[part, True], places[part, True] + places[part, False]

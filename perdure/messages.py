@@ -73,6 +73,8 @@ class Setbacks(Value):
 
     faults: int = 0
     waits: int = 0
+    unheard: bool = False
+    """A local attempt may have died with its worker, and Temporal never hears of those."""
 
 
 class Step(Input):

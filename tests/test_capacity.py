@@ -38,3 +38,9 @@ def test_the_limit_is_where_most_episodes_are(episodes, backlogs, latency, part,
     found = limit(episodes, *queues, latency)
 
     assert found.part == part and words in found.reason
+
+
+def test_episodes_that_wait_out_a_fault_are_not_blamed_on_capacity():
+    idle = QueueLoad("queue", 0, 0, ["w"])
+
+    assert limit([InFlight("e", "model", 1, 3, "The journal is away.")], idle, idle, 0) is None

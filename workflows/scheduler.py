@@ -19,8 +19,8 @@ with workflow.unsafe.imports_passed_through():
 
 _SLACK = 300
 """Seconds past its budget that Temporal gives a step. The step enforces the budget itself."""
-_LONGEST_LOCAL = 3600
-"""A local activity adds to the history every few seconds, so one that may last longer is queued."""
+_LONGEST_LOCAL = 1800
+"""By default Temporal ends a workflow task after so long. A step that may last longer is queued."""
 _FIRST_TASK = 3
 """The length of a new history, if its first workflow task was started only once."""
 _ONCE = RetryPolicy(maximum_attempts=1)

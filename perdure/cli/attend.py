@@ -56,8 +56,7 @@ async def _follow(
     try:
         with progress(state) as update:
             async for results in backend.watch(state):
-                for result in results:
-                    await files.add(result)
+                await files.add(results)
                 _raise_if_failed(inputs)
                 update()
     except OSError as error:

@@ -83,10 +83,13 @@ async def _attach(run: str, folder: Folder, location: Location) -> int:
             raise BadInput(f"Run {run} is self-contained. Resume it with its own `perdure run`.")
         if (earlier := folder.read_if_any()) and earlier.run != run:
             raise BadInput(f"{folder.path} belongs to run {earlier.run}. Choose another folder.")
-        if not state.over:
+        halted = state.resumable() and not state.cancelled
+        if halted or not state.over:
             await backend.connection()
         if not folder.claim():
             raise folder.busy()
         if not earlier:
             folder.write(RunFile(run=run, location=location, recipe=state.plan.recipe.model_dump()))
+        if halted:
+            await backend.resume(state)
         return await attend(backend, state, folder)

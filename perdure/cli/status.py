@@ -14,7 +14,7 @@ from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import clock, say
 from perdure.errors import BadInput
 from perdure.gym.metrics import summary
-from perdure.inspection import InFlight, dispatcher_trouble, in_flight, waits_for
+from perdure.inspection import MOST, InFlight, dispatcher_trouble, in_flight, waits_for
 from perdure.journal.run import RunState
 from perdure.text import count, one_line
 from perdure.workers.connection import Location, dial
@@ -52,6 +52,8 @@ async def _show(folder: Folder, as_json: bool) -> None:
         say(f"  {'halted by':<12} {halt}")
     for reason, number in live.waiting_for.items():
         say(f"  {'waiting for':<12} {one_line(reason, 400)} ({count(number, 'episode')})")
+    if len(state.running) >= MOST and live.in_flight:
+        say(f"  {'sampled':<12} {len(live.in_flight)} of the episodes in flight")
     if live.limit:
         say(f"  {'limited by':<12} {_PARTS[live.limit.part]}: {live.limit.reason}")
     if live.queues:
@@ -77,7 +79,9 @@ async def _live(location: Location, state: RunState, stopped: bool) -> _Live:
             episodes = await in_flight(temporal, state)
             steps, model = queues = await loads(temporal, state.plan.queues, episodes)
             trouble = await dispatcher_trouble(temporal, state)
-    except (BadInput, RPCError, TimeoutError):
+    except BadInput as refusal:
+        return _Live({str(refusal): left})
+    except (RPCError, TimeoutError):
         return _Live({f"Temporal at {address}, which does not answer": left})
     return _Live(
         {trouble: left} if trouble else waits_for(state, episodes),

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,14 @@ from perdure.gym.results import input_row
 from perdure.journal.journal import Journal, patiently
 from perdure.journal.plan import Plan
 from perdure.journal.run import Result, RunState, Slot
-from perdure.types import EpisodeId, Outcome
+from perdure.types import EpisodeId, Json, Outcome
 
 ROLLOUTS = "rollouts.jsonl"
 FAILURES = "rollouts_failures.jsonl"
 INPUTS = "rollouts_materialized_inputs.jsonl"
 METRICS = "rollouts_aggregate_metrics.json"
 NAMES = (ROLLOUTS, FAILURES, INPUTS, METRICS)
+_AT_ONCE = 32
 
 
 class GymFiles:
@@ -55,20 +56,15 @@ class GymFiles:
         (self._folder / FAILURES).write_bytes(b"")
         self.write_metrics()
 
-    async def add(self, result: Result) -> None:
-        if result.slot in self._scored:
-            return
-        try:
-            row = (await self._outcome(self._state.plan, result)).row
-        except DamagedJournal as damage:
-            self.unreadable[result.slot] = str(damage)
-            return
-        with (self._folder / (FAILURES if result.failure else ROLLOUTS)).open("ab") as file:
-            file.write(_line(row))
-        if result.failure:
-            self._failed.append(result)
-        else:
-            self._scored.add(result.slot)
+    async def add(self, results: Sequence[Result]) -> None:
+        """Several are read at once, as each takes a remote journal many round trips."""
+        new = [result for result in results if result.slot not in self._scored]
+        for first in range(0, len(new), _AT_ONCE):
+            batch = new[first : first + _AT_ONCE]
+            rows = await asyncio.gather(*map(self._row, batch))
+            for result, row in zip(batch, rows, strict=True):
+                if row:
+                    self._write(result, row)
 
     async def close(self) -> None:
         """Leave the files telling one story: that of the log as far as it has been read."""
@@ -77,14 +73,28 @@ class GymFiles:
             self._failed = []
             (self._folder / FAILURES).write_bytes(b"")
         written = {result.slot for result in self._failed}
-        for result in filter(state.stands, list(state.arrivals)):
-            if not (result.failure and result.slot in written):
-                await self.add(result)
+        standing = filter(state.stands, state.arrivals)
+        await self.add([r for r in standing if not (r.failure and r.slot in written)])
         self.write_metrics()
 
     def write_metrics(self) -> None:
         with replacing(self._folder / METRICS) as file:
             file.write(json.dumps(aggregate_metrics(self._state), indent=1).encode() + b"\n")
+
+    async def _row(self, result: Result) -> Json | None:
+        try:
+            return (await self._outcome(self._state.plan, result)).row
+        except DamagedJournal as damage:
+            self.unreadable[result.slot] = str(damage)
+            return None
+
+    def _write(self, result: Result, row: Json) -> None:
+        with (self._folder / (FAILURES if result.failure else ROLLOUTS)).open("ab") as file:
+            file.write(_line(row))
+        if result.failure:
+            self._failed.append(result)
+        else:
+            self._scored.add(result.slot)
 
     def _vouch_for(self, line: bytes) -> bool:
         plan = self._state.plan

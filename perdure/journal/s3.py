@@ -17,6 +17,7 @@ from perdure.errors import BadInput
 from perdure.text import one_line, redact
 
 _URL = re.compile(r"(?i:s3)://([A-Za-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)
+_ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[\w:.]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.ASCII)
 
 # obstore's threads enter Python to hand over a result, and abort it if it is exiting by then.
 atexit.register(time.sleep, 0.2)
@@ -99,6 +100,9 @@ def _deadline(size: int) -> float:
 def _check_credentials(url: str) -> None:
     """Given none, the library would spend minutes asking a cloud's metadata address for some."""
     given = os.environ.get
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"):
+        if not re.fullmatch("[!-~]*", given(name, "")):
+            raise BadInput(f"{name} holds a line break, a space or the like. Set it again.")
     if bool(given("AWS_ACCESS_KEY_ID")) != bool(given("AWS_SECRET_ACCESS_KEY")):
         raise BadInput(f"{url} needs both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
     by_role = given("AWS_ROLE_ARN") and given("AWS_WEB_IDENTITY_TOKEN_FILE")
@@ -118,7 +122,7 @@ def _endpoint() -> str:
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
     if not (name := next(filter(os.environ.get, names), None)):
         return ""
-    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", url := os.environ[name], re.ASCII):
+    if not (parts := _ENDPOINT.fullmatch(url := os.environ[name])) or int(parts[1] or 0) >= 2**16:
         raise BadInput(f"{name} should read https://HOST[:PORT], or http:// for a plain server.")
     return url.rstrip("/")
 

@@ -1,4 +1,4 @@
-"""Where the journal's bytes live. It needs no listing, no update and no delete."""
+"""Where the journal's bytes live. Nothing is ever listed, updated or deleted."""
 
 import secrets
 from pathlib import Path
@@ -51,6 +51,13 @@ async def check_store(store: Store) -> None:
         won = [await store.create(_PROBE, secrets.token_hex().encode()) for _ in range(2)]
     except OSError as error:
         raise BadInput(f"The journal at {store.url} cannot be written: {error}") from None
+    try:
+        await store.get(f"{_PROBE}-absent")
+    except OSError as error:
+        raise BadInput(
+            f"The journal at {store.url} cannot be read: {error} "
+            "Without s3:ListBucket, S3 answers 403 for an object that is not there yet."
+        ) from None
     if won[1]:
         raise BadInput(
             f"The server at {store.url} overwrites objects in spite of `If-None-Match: *`. "

@@ -38,7 +38,7 @@ class ModelServer:
         self._waiting: dict[Hashable, float] = {}
         """Who has called since the server last answered anybody, and when each first did."""
         self._calls: set[asyncio.Timeout] = set()
-        self._give_up = GIVE_UP
+        self._give_up, self._quiet_since = GIVE_UP, -math.inf
         if not (api_key().isascii() and api_key().isprintable()):
             raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
         self._http = HttpxAiohttpClient(
@@ -62,7 +62,8 @@ class ModelServer:
 
     def silence(self) -> float:
         """For how long several episodes have called and none was answered. One proves nothing."""
-        return self._silent_for() if len(self._waiting) > 1 else -math.inf
+        since = next(iter(self._waiting.values())) if len(self._waiting) > 1 else math.inf
+        return time.monotonic() - since
 
     def check_silence(self, at_least: float, sign: str, retry_after: float | None = None) -> None:
         """Raise Unavailable if the server serves nobody. Not for ever: it may be their requests."""
@@ -74,12 +75,14 @@ class ModelServer:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
         down_since = None
         while True:
-            quiet = self._silent_for() > _QUIET
+            quiet = bool(self._calls) and time.monotonic() - self._quiet_since > _QUIET
             if quiet or down_since or not self.up.is_set():
                 try:
                     await self.check()
                     if down_since:
                         log.warning("the model server is back", url=self.url)
+                    if quiet and not down_since:
+                        self._give_up = GIVE_UP
                     down_since = None
                 except Unavailable as down:
                     if not down_since:
@@ -99,6 +102,7 @@ class ModelServer:
             raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
         if response.status_code < 500:
             self._waiting.clear()
+            self._quiet_since = time.monotonic()
         try:
             if not response.is_success:
                 raise classify(url, response.status_code, text, response.headers.get("retry-after"))
@@ -111,6 +115,8 @@ class ModelServer:
 
     async def _call(self, url: str, body: Json) -> tuple[httpx.Response, str]:
         async with asyncio.timeout(None) as call:
+            if not self._calls:
+                self._quiet_since = time.monotonic()
             self._calls.add(call)
             try:
                 return await self._send("POST", url, body)
@@ -123,9 +129,6 @@ class ModelServer:
             self._calls.pop().reschedule(0)
         # It may be a server that does one thing at a time, and then its calls must get to finish.
         self._give_up *= 2
-
-    def _silent_for(self) -> float:
-        return time.monotonic() - next(iter(self._waiting.values()), math.inf)
 
     async def _send(self, method: str, url: str, body: Json | None) -> tuple[httpx.Response, str]:
         content = None if body is None else json.dumps(body, ensure_ascii=False).encode()

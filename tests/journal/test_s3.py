@@ -55,13 +55,15 @@ async def test_a_wrong_key_or_bucket_is_named_and_is_not_an_empty_journal(url, m
         await check_store(open_store(url))
 
 
-async def test_a_server_that_ignores_the_condition_is_refused(url, monkeypatch):
-    async def accept(_):
-        return web.Response(headers={"ETag": '"1"'})
+@pytest.mark.parametrize(("on_a_miss", "message"), [(404, "overwrites"), (403, "s3:ListBucket")])
+async def test_a_server_that_cannot_hold_a_journal_is_refused(url, monkeypatch, on_a_miss, message):
+    async def accept(request):
+        status = on_a_miss if request.method == "GET" else 200
+        return web.Response(status=status, headers={"ETag": '"1"'})
 
     async with RawTestServer(accept) as careless:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{careless.port}")
-        with pytest.raises(BadInput, match="overwrites objects"):
+        with pytest.raises(BadInput, match=message):
             await check_store(open_store(url))
 
 
@@ -87,6 +89,8 @@ def test_an_unreachable_store_is_named_before_anything_starts(url, alone, model)
         ("s3://key:hunter22@bucket/runs", {}, "should read s3://BUCKET/PREFIX"),
         ("s3://bucket/../runs", {}, "should read s3://BUCKET/PREFIX"),
         ("s3://bucket", {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL should read"),
+        ("s3://bucket", {"AWS_ENDPOINT_URL": "http://127.0.0.1:99999"}, "URL should read"),
+        ("s3://bucket", {"AWS_SESSION_TOKEN": "hunter22\n"}, "AWS_SESSION_TOKEN holds a line"),
         ("s3://bucket", {"AWS_SECRET_ACCESS_KEY": ""}, "needs both"),
         ("s3://bucket", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials"),
     ],

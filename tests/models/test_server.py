@@ -119,17 +119,28 @@ def test_r16_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
     assert wait(None) is wait("soon") is None
 
 
-async def test_calls_to_a_frozen_server_are_given_up_for_another_worker(model, monkeypatch):
+async def test_calls_to_a_frozen_server_are_given_up_though_no_new_one_starts(model, monkeypatch):
     monkeypatch.setattr("perdure.models.server.GIVE_UP", 0.1)
     monkeypatch.setattr("perdure.models.server._QUIET", 0.1)
     monkeypatch.setattr("perdure.models.server._PROBE_SECONDS", 0.5)
     thaw = threading.Event()
-    model.script = lambda _: thaw.wait(100) and says("late")
+    answered = threading.Event()
+
+    async def script(request):
+        if request.history:
+            return says("early")
+        await asyncio.to_thread(answered.wait, 100)
+        return thaw.wait(100) and says("late")
+
+    model.script = script
     async with aclosing(ModelServer(model.url)) as server:
         watching = asyncio.create_task(server.watch())
         await server.up.wait()
+        stuck = asyncio.create_task(server.complete(chat, {"messages": []}, "episode", 1))
+        await server.complete(chat, {"messages": [{}]}, "another", 1)
+        answered.set()
         with pytest.raises(Unavailable, match="does not answer within"):
-            await server.complete(chat, {"messages": []}, "episode", 1)
+            await stuck
         assert not server.up.is_set()
         thaw.set()
         await server.up.wait()

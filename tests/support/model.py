@@ -51,7 +51,7 @@ class Request:
 
     @property
     def history(self):
-        return self.body.get("messages") or self.body["input"]
+        return self.body["messages" if "messages" in self.body else "input"]
 
     @property
     def prompt(self):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support.gate import Gate
-from tests.support.model import ScriptedModel
+from tests.support.model import ScriptedModel, calls, error, follows_the_prompt, in_turn, says
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import task, tasks
 
@@ -140,7 +140,39 @@ def test_an_episode_worker_finishes_its_steps_on_sigterm(cluster, model, dispatc
     assert (len(began.read_text().split()), len(model.requests)) == (4, 12)
 
 
-def test_a_worker_with_a_copy_of_the_journal_fails_no_episode(cluster, model):
+def test_a_draining_worker_begins_no_further_local_step(cluster, model):
+    (cluster.folder / "env.py").write_text(SLOW)
+    (began := cluster.folder / "began").touch()
+    model.script = in_turn(calls(*[("increment_counter", {"count": 1})] * 3), says("done"))
+    worker = cluster.start("worker", "episodes", "--import", "env.py")
+    model_worker(cluster, model)
+    sets = ("--set", "environment.type=env.py:Slow", "--set", "dispatch=local")
+    run = detach(cluster, [task(3)], *sets)
+    until(began.read_text)
+    worker.signal(signal.SIGTERM)
+    worker.says("Draining")
+    assert cluster.status()["running"] == 1
+    (cluster.folder / "go").touch()
+    worker.wait(0, seconds=60)
+    assert len(began.read_text().split()) == 1
+
+    cluster.start("worker", "episodes", "--import", "env.py")
+    finish(cluster, run)
+    assert len(began.read_text().split()) == 3
+
+
+def test_attach_lifts_a_halt(cluster, model):
+    model.script = lambda _: error(401, "Incorrect API key provided")
+    cluster.start("worker", "episodes")
+    model_worker(cluster, model)
+    run = detach(cluster, tasks(3), "--concurrency", 1)
+    assert "Halted" in cluster.run("attach", run, "-o", "out", status=1)
+    model.script = follows_the_prompt
+
+    assert len(finish(cluster, run)) == 3
+
+
+def test_a_model_worker_with_a_copy_of_the_journal_fails_no_episode(cluster, model):
     run = detach(cluster, tasks(2))
     shutil.copytree(cluster.folder / ".perdure/journal", cluster.folder / "copy")
     cluster.start("worker", "episodes")

@@ -87,6 +87,9 @@ class Deadly(Counter):
     async def increment_counter(self, count: int):
         await self._die("tool")
 
+    def close(self):
+        pass
+
     async def _die(self, step):
         with open("attempts", "a") as attempts:
             print(step, "local" if activity.info().is_local else "queued", file=attempts)
@@ -106,4 +109,6 @@ def test_a_step_that_may_have_killed_its_worker_goes_to_the_queue_where_deaths_a
 
     attempts = (shell.folder / "attempts").read_text().splitlines()
     assert attempts == ["seed local", "seed queued", "tool local", "tool queued"]
-    assert [row["reward"] for row in lines(shell.folder / "out/rollouts.jsonl")] == [1]
+    [row] = lines(shell.folder / "out/rollouts.jsonl")
+    assert row["reward"] == 1
+    assert "an earlier attempt at the seed" in row["perdure"]["left_open"][0]

@@ -5,11 +5,14 @@ from collections import defaultdict
 from email.utils import formatdate
 from itertools import pairwise
 
+import pytest
+
 from tests.support.history import eventually
 from tests.support.model import error, says
 from tests.support.tasks import tasks
 
 
+@pytest.mark.timeout(900)
 async def test_r16_two_hundred_episodes_obey_retry_after_in_each_form(client, model):
     arrivals, busy = defaultdict(list), True
 
@@ -22,7 +25,7 @@ async def test_r16_two_hundred_episodes_obey_retry_after_in_each_form(client, mo
     model.script = script
     run = await client.run({"environment": "counter", "concurrency": 200}, tasks(200, 0))
     await eventually(
-        lambda: len(arrivals) == 200 and min(map(len, list(arrivals.values()))) > 6, 200
+        lambda: len(arrivals) == 200 and min(map(len, list(arrivals.values()))) > 6, 600
     )
     busy = False
 

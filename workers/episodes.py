@@ -38,7 +38,7 @@ def episode_worker(
     resources, agent = ResourceSteps(journal, catalog), AgentSteps(journal)
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
     # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
-    loyalty = min(max(1, slots / 64), 30) if queues.private else 1
+    loyalty = min(slots / 12, 120) if slots > 128 else max(1, slots / 64)
     steps = Worker(
         temporal,
         task_queue=queues.episodes,
@@ -63,7 +63,7 @@ def episode_worker(
         # This runs workflows on the event loop. They take microseconds, and a thread for each
         # costs more than they do. It also stops the SDK from taking a freeze for a deadlock.
         debug_mode=True,
-        sticky_queue_schedule_to_start_timeout=timedelta(seconds=loyalty),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=loyalty if queues.private else 1),
         **PROMPT_HEARTBEATS,
     )
     dispatchers = Worker(

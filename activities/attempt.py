@@ -12,7 +12,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from perdure import telemetry
-from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.activities.host import THIS_HOST
+from perdure.errors import Fault, Permanent, Spent, Transient, Unavailable
 from perdure.log import log, said_lately
 from perdure.messages import Setbacks, Step
 from perdure.text import printable, redact, shorten
@@ -71,8 +72,9 @@ class Attempt:
 
     @property
     def left_to_queue(self) -> bool:
-        """A draining worker is still handed the local steps of the workflow tasks that it has."""
-        return self.local and (self._step.taken_over or activity.is_worker_shutdown())
+        """A local step lands wherever its workflow is: on a draining worker, or the wrong one."""
+        elsewhere = self._step.host not in (None, THIS_HOST)
+        return self.local and (self._step.taken_over or elsewhere or activity.is_worker_shutdown())
 
     async def timed(self, work: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
         """Do the work within the step's budget, or raise OutOfTime.
@@ -110,7 +112,7 @@ class Attempt:
 
     def final(self, fault: Fault) -> bool:
         spent = isinstance(fault, Transient) and self._faults + 1 >= self._step.tries
-        return spent or isinstance(fault, Permanent)
+        return spent or isinstance(fault, Permanent | Spent)
 
     def failure(self, fault: Fault) -> Failure:
         return Failure(

@@ -25,16 +25,22 @@ from perdure.rpc import unless_gone, will_pass
 from perdure.types import EpisodeId, Failure
 
 
+def _width(plan: Plan) -> int:
+    """A run of one episode is mostly one of many, from a client or from `serve`."""
+    concurrency = plan.recipe.concurrency
+    return min(concurrency, plan.episodes) if plan.episodes > 1 else concurrency
+
+
 def heartbeat_for(plan: Plan) -> float:
     """Seconds of silence that mean a worker is lost. A wide run beats slower, to spare Temporal."""
-    return min(max(5, min(plan.recipe.concurrency, plan.episodes) / 32), 120)
+    return min(max(5, _width(plan) / 32), 120)
 
 
 def task_timeout_for(plan: Plan) -> float:
     """Up to five local steps share a workflow task, and on a busy worker each waits its turn."""
     if plan.recipe.dispatch == "queued":
         return heartbeat_for(plan)
-    return min(max(5, min(plan.recipe.concurrency, plan.episodes) / 12), 120)
+    return min(max(5, _width(plan) / 12), 120)
 
 
 def workflow_id(id: EpisodeId, round: int) -> str:

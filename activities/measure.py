@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from temporalio import activity
 
 from perdure import telemetry
+from perdure.activities.host import THIS_HOST
 from perdure.activities.progress import progress_of
 from perdure.journal.episode import Episode, Record
 
@@ -12,13 +13,16 @@ from perdure.journal.episode import Episode, Record
 def occupying_a_slot() -> AbstractContextManager[None]:
     info = activity.info()
     waited = info.started_time - info.current_attempt_scheduled_time
-    telemetry.QUEUE_WAIT.labels(info.task_queue).observe(max(waited.total_seconds(), 0))
-    return telemetry.SLOTS_IN_USE.labels(info.task_queue).track_inprogress()
+    queue = "perdure-episodes" if info.task_queue == THIS_HOST else info.task_queue
+    telemetry.QUEUE_WAIT.labels(queue).observe(max(waited.total_seconds(), 0))
+    return telemetry.SLOTS_IN_USE.labels(queue).track_inprogress()
 
 
 def count_step(record: Record, episode: Episode) -> None:
     telemetry.STEP_TIME.labels(record.step).observe(record.seconds)
     telemetry.RETRIES.labels(record.step).inc(record.retries)
+    if record.lost:
+        telemetry.FAULTS.labels(record.step, record.lost.kind).inc()
     if record.reply and (usage := record.reply.details.get("usage")):
         for kind in ("input", "output"):
             tokens = max(usage.get(f"{kind}_tokens") or 0, 0)

@@ -16,11 +16,13 @@ from perdure.activities.measure import count_step, occupying_a_slot
 from perdure.activities.progress import progress_of
 from perdure.agents.agent import Agent
 from perdure.agents.simple import SimpleAgent
+from perdure.agents.stepwise import StepwiseAgent
 from perdure.environments.resources import Session
 from perdure.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
+from perdure.gym.results import row_for_server
 from perdure.journal.episode import OUT_OF_TIME, Episode, Record
 from perdure.journal.journal import Journal
-from perdure.journal.plan import Plan
+from perdure.journal.plan import Plan, Row
 from perdure.log import log
 from perdure.messages import Progress, Setbacks, Step, closing_due
 from perdure.recipe.schema import Recipe
@@ -37,19 +39,25 @@ class Context:
 
     step: Step
     plan: Plan
-    row: Json
+    stored: Row
     episode: Episode
     maybe_repeat: bool
     """Whether an earlier attempt may have done some of the work."""
 
     @property
+    def row(self) -> Json:
+        return self.stored.fields
+
+    @property
     def agent(self) -> Agent:
-        return SimpleAgent(self.plan.recipe.agent)
+        return (StepwiseAgent if self.episode.stepwise else SimpleAgent)(self.plan.recipe.agent)
 
     @property
     def session(self) -> Session:
         at = self.episode
-        return Session(at.id, at.position, Task(self.row), at.tools or (), at.environment)
+        sent = row_for_server(self.plan, self.stored, at.id.repeat)
+        tools, task = at.tools or (), Task(self.row)
+        return Session(at.id, at.position, task, tools, at.environment, sent, at.observation)
 
     def record(self, **fields: Any) -> Record:
         return Record(step=self.step.name, failure=self.step.failure, **fields)
@@ -57,6 +65,7 @@ class Context:
 
 Work: TypeAlias = Callable[[Context], Coroutine[Any, Any, Record]]
 OnTimeout: TypeAlias = Callable[[Context], Awaitable[None]]
+OnFault: TypeAlias = Callable[[Context, Fault], Record | None]
 
 
 async def perform(
@@ -64,8 +73,12 @@ async def perform(
     step: Step,
     work: Work,
     on_timeout: OnTimeout | None = None,
+    on_fault: OnFault | None = None,
 ) -> Progress:
-    """`on_timeout` may raise a fault that better explains why the time ran out."""
+    """`on_timeout` may raise a fault that better explains why the time ran out.
+
+    `on_fault` may give a record to write in place of another attempt.
+    """
     id, attempt = EpisodeId.parse(step.episode), Attempt(step)
     with bound_contextvars(run=id.run, episode=step.episode, step=step.name), occupying_a_slot():
         try:
@@ -74,9 +87,9 @@ async def perform(
                 episode = await _read(journal, plan, id, step)
                 while _still_to_do(step, episode) and not attempt.left_to_queue:
                     row = await journal.row(plan, id.task)
-                    context = Context(step, plan, row.fields, episode, attempt.maybe_repeat)
+                    context = Context(step, plan, row, episode, attempt.maybe_repeat)
                     held = _unwritten.get((id, episode.digest, step.name))
-                    record = held or await _record(attempt, context, work, on_timeout)
+                    record = held or await _record(attempt, context, work, on_timeout, on_fault)
                     episode = await _append(journal, attempt, episode, record)
                 progress = progress_of(episode)
         except asyncio.CancelledError:
@@ -114,7 +127,11 @@ def _still_to_do(step: Step, episode: Episode) -> bool:
 
 
 async def _record(
-    attempt: Attempt, context: Context, work: Work, on_timeout: OnTimeout | None
+    attempt: Attempt,
+    context: Context,
+    work: Work,
+    on_timeout: OnTimeout | None,
+    on_fault: OnFault | None,
 ) -> Record:
     step = context.step
     # What a seed is creating can be closed only once the seed has said what it is.
@@ -129,11 +146,15 @@ async def _record(
                 raise _timeout(step, context.plan.recipe) from None
             record = context.record(termination=OUT_OF_TIME)
     except Fault as fault:
-        if step.name not in _CLOSES or not attempt.final(fault):
+        if instead := on_fault and on_fault(context, fault):
+            record = instead
+        elif step.name in _CLOSES and attempt.final(fault):
+            # Trouble in closing is reported, and never costs a score.
+            what = f"{_CLOSES[step.name]}: {attempt.failure(fault).cause}"
+            log.error("may be left open", cause=what)
+            record = context.record(left_open=what)
+        else:
             raise
-        # Trouble in closing is reported, and never costs a score.
-        record = context.record(left_open=f"{_CLOSES[step.name]}: {attempt.failure(fault).cause}")
-        log.error("may be left open", cause=record.left_open)
     spent = {"seconds": round(attempt.seconds, 4), "retries": attempt.retries}
     return record.model_copy(update=spent)
 

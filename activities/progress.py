@@ -27,12 +27,14 @@ def progress_of(episode: Episode) -> Progress:
         reward=episode.verdict.reward if episode.verdict else None,
         masked=bool(episode.verdict and episode.verdict.mask_sample),
         failure=episode.failure,
+        lost=episode.lost.step if episode.lost else None,
+        host=episode.host,
     )
 
 
 def preview(record: Record) -> str:
     said = " | ".join(redact(_words(item)[:1000]) for item in record.observation + record.items)
-    return one_line(record.left_open or said, 160)
+    return one_line((record.lost and record.lost.cause) or record.left_open or said, 160)
 
 
 def _words(item: Json) -> str:

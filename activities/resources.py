@@ -1,23 +1,26 @@
-"""Seeding and closing an episode's resources."""
+"""Seeding, restoring and closing an episode's resources."""
 
 from dataclasses import replace
+from typing import Any
 
 from temporalio import activity
 
+from perdure.activities.host import THIS_HOST
 from perdure.activities.perform import Context, perform
+from perdure.environments import recovery
 from perdure.environments.catalog import Catalog
-from perdure.environments.rebuild import rebuild
-from perdure.environments.resources import Resources
-from perdure.errors import Permanent
+from perdure.environments.resources import Observed, Resources
+from perdure.errors import LOST, Fault, Transient, Untrusted
 from perdure.gym.rows import params_of
 from perdure.items import user_message
 from perdure.journal.delta import diff
-from perdure.journal.episode import Record
+from perdure.journal.episode import Loss, Record
 from perdure.journal.journal import Journal
+from perdure.log import log
 from perdure.messages import Progress, Step
-from perdure.types import Json
+from perdure.text import one_line, redact
 
-_EARLIER_SEED = "whatever an earlier attempt at the seed made: name it after self.episode_id"
+_EARLIER_SEED = "whatever an earlier attempt at the seed made"
 
 
 class EnvironmentSteps:
@@ -28,6 +31,20 @@ class EnvironmentSteps:
 
     def resources(self, context: Context) -> Resources:
         return self._catalog.resources(context.plan.recipe.environment, context.plan.code)
+
+    def note_a_loss(self, context: Context, fault: Fault) -> Record | None:
+        """A step is never tried again on a session that its last try may have changed."""
+        step, episode = context.step, context.episode
+        if not isinstance(fault, Transient):
+            return None
+        if not self.resources(context).in_doubt(context.session, step.name):
+            return None
+        sent = step.name == "tool" and (context.maybe_repeat or not isinstance(fault, Untrusted))
+        recovery.check_tries(episode, fault, step.tries)
+        spec = context.plan.recipe.environment
+        loss = recovery.loss_of(spec, episode, step.name, fault, sent=sent)
+        log.warning("state lost", remedy=loss.remedy, kind=loss.kind, cause=loss.cause)
+        return context.record(lost=loss)
 
 
 class ResourceSteps(EnvironmentSteps):
@@ -40,41 +57,79 @@ class ResourceSteps(EnvironmentSteps):
         return await perform(self.journal, step, self._close)
 
     async def _seed(self, context: Context) -> Record:
-        if context.episode.tools is not None:
-            return await self._restore(context)
+        episode = context.episode
+        if episode.tools is None:
+            return await self._begin(context)
+        if self.resources(context).survives_close:
+            return context.record()
+        if not episode.turns:
+            return await self._begin(context, restarted=True)
+        left_open = await self._abandon(context) if episode.lost else None
+        record = await self._recover(context, episode.lost or _closed_by_its_failure(context))
+        return record.model_copy(update={"left_open": left_open or record.left_open})
+
+    async def _begin(self, context: Context, restarted: bool = False) -> Record:
         resources = self.resources(context)
-        seen = await resources.seed(context.session)
-        await self._close_if_late(context, seen.state)
-        return context.record(
+        seen = await resources.seed(replace(context.session, state={}))
+        return await self._seeded(
+            context,
+            seen,
             observation=[user_message(seen.content)] if seen.content else [],
             tools=params_of(context.row).get("tools") or resources.tools,
             environment=diff({}, seen.state),
-            left_open=_EARLIER_SEED if seen.unlabelled and context.maybe_repeat else None,
+            restarted=restarted,
         )
 
-    async def _restore(self, context: Context) -> Record:
-        """For a retry: the failure closed the resources, and may have taken state with them."""
-        resources, episode = self.resources(context), context.episode
-        if resources.survives_close:
-            return context.record()
-        if context.plan.recipe.environment.recovery == "fail":
-            raise Permanent(
-                "session_lost",
-                "The environment was closed, and `environment.recovery: fail` forbids a replay.",
-            )
-        state = await rebuild(resources, context.session, await self.journal.records(episode.id))
-        await self._close_if_late(context, state)
-        return context.record(environment=diff(episode.environment, state), rebuilt=True)
+    async def _recover(self, context: Context, loss: Loss) -> Record:
+        episode = context.episode
+        if loss.remedy == "replay":
+            records = await self.journal.records(episode.id)
+            try:
+                seen = await recovery.rebuild(self.resources(context), context.session, records)
+                delta = diff(episode.environment, seen.state)
+                return await self._seeded(context, seen, environment=delta, rebuilt=True)
+            except recovery.Diverged as what:
+                why = f"On replay, {what} did not give what it gave before."
+                recovery.check_restart(context.plan.recipe.environment, episode, loss, why)
+                log.warning("beginning again", cause=why)
+        return await self._begin(context, restarted=True)
 
-    async def _close_if_late(self, context: Context, state: Json) -> None:
+    async def _seeded(self, context: Context, seen: Observed, **fields: Any) -> Record:
+        resources = self.resources(context)
+        await self._close_if_late(context, seen)
+        cure = "" if resources.tied else ": name it after self.episode_id"
+        return context.record(
+            stepwise=seen.stepwise,
+            # A private queue has but one worker.
+            host=THIS_HOST if resources.tied and not context.plan.queues.private else None,
+            left_open=_EARLIER_SEED + cure if seen.unlabelled and context.maybe_repeat else None,
+            **fields,
+        )
+
+    async def _abandon(self, context: Context) -> str | None:
+        """Close the session that was given up, or say why that failed."""
+        try:
+            await self.resources(context).close(context.session)
+        except Fault as fault:
+            return f"a session that was given up: {one_line(redact(str(fault)), 500)}"
+        return None
+
+    async def _close_if_late(self, context: Context, seen: Observed) -> None:
         """A worker that was frozen may finish a seed after others have closed the episode."""
         if self.resources(context).survives_close:
             return
         now = await self.journal.episode(context.episode.id)
         closed = now.ended or now.due in ("close_resources", "outcome")
         if closed and now.position > context.episode.position:
-            await self.resources(context).close(replace(context.session, state=state))
+            await self.resources(context).close(replace(context.session, state=seen.state))
 
     async def _close(self, context: Context) -> Record:
         await self.resources(context).close(context.session)
         return context.record()
+
+
+def _closed_by_its_failure(context: Context) -> Loss:
+    """For a retry. A tool call that is still due may be one that the failure cut off."""
+    spec, episode = context.plan.recipe.environment, context.episode
+    fault = Fault(LOST, "The environment was closed when the episode failed.")
+    return recovery.loss_of(spec, episode, "seed", fault, sent=bool(episode.pending))

@@ -13,7 +13,7 @@ from perdure.types import Response
 class VerifyStep(EnvironmentSteps):
     @activity.defn(name="verify")
     async def verify(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._verify)
+        return await perform(self.journal, step, self._verify, on_fault=self.note_a_loss)
 
     async def _verify(self, context: Context) -> Record:
         response = Response(response_of(context.plan, context.row, context.episode))

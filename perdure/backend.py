@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.run_workflow import revive, wake
 from perdure.capacity import unserved
+from perdure.environments.gym.routing import urls
 from perdure.errors import BadInput, DamagedJournal, PerdureError
 from perdure.gym.results import outcome_of
 from perdure.journal.episode import Episode
@@ -168,9 +169,12 @@ class Backend:
         if not plan.queues.private:
             if unfinished or retried:
                 await self.connection()
+            return
         # A mended verifier needs no model.
-        elif plan.recipe.model.url and (unfinished or retried - {"verify"}):
+        if plan.recipe.model.url and (unfinished or retried - {"verify"}):
             await self.workers.reach(plan.recipe.model.url)
+        for url in urls(plan.recipe.environment) if unfinished or retried else ():
+            await self.workers.catalog.servers[url].reach()
 
     async def _let_go(self, state: RunState) -> None:
         """Keep the run's own workers just long enough for its workflow to close."""

@@ -1,20 +1,19 @@
 """The Python client."""
 
-import hashlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from perdure.activities.follow import Follower
 from perdure.backend import Backend, new_id
 from perdure.dataset import TaskSource
 from perdure.errors import PerdureError
 from perdure.gym.metrics import summary
-from perdure.journal.run import Command, Entry
+from perdure.journal.run import Command
 from perdure.planning import drafted
 from perdure.recipe.resolve import RecipeSource, Setting, resolve
-from perdure.types import EpisodeId, Json, Outcome
+from perdure.single import play
+from perdure.types import Json, Outcome
 from perdure.workers.connection import Location
 
 
@@ -50,23 +49,8 @@ class Client:
         self, recipe: RecipeSource, task: Mapping[str, Any], *, id: str | None = None
     ) -> Outcome:
         """Run one episode to its end. Cancelling the call does not cancel the episode."""
-        backend = self._backend
         checked = resolve(recipe, [Setting("repeats", 1, "episode()")]).check()
-        # Episodes share a set of workers, which costs far more to start than one of them.
-        needs = self._id, checked.model.url, checked.model.pool, checked.concurrency
-        scope = hashlib.sha256(repr(needs).encode()).hexdigest()[:12]
-        with drafted(checked, [task]) as draft:
-            state = await backend.plan(new_id() if id is None else id, draft, scope=scope)
-        # It is a run of one task, and the caller is its dispatcher.
-        while (slot := (0, 0)) not in state.results:
-            entry = Entry(started=[slot])
-            if slot in state.running:
-                where = state.plan, EpisodeId(state.plan.run, *slot), state.running[slot]
-                follower = Follower(await backend.serve(state), backend.journal, *where)
-                entry = Entry(ended=[await follower.result()])
-            if not await backend.journal.log(state, entry):
-                await backend.journal.refresh(state)
-        return await backend.outcome(state.plan, state.results[slot])
+        return await play(self._backend, checked, task, new_id() if id is None else id, self._id)
 
     async def run(
         self, recipe: RecipeSource, tasks: TaskSource | None = None, *, id: str | None = None

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LOST = "session_lost"
+"""The kind of fault in which an environment's state is gone, through no fault of the step."""
+
 
 class PerdureError(Exception):
     """Something that a person can mend. The message says what, where and how."""
@@ -10,6 +13,10 @@ class PerdureError(Exception):
 
 class BadInput(PerdureError):
     """A recipe, dataset, environment or setting is wrong. Nothing was started."""
+
+
+class Unreachable(BadInput):
+    """A server that the work needs is not there. It may be starting."""
 
 
 class ToolError(Exception):
@@ -30,6 +37,14 @@ class Fault(PerdureError):
 
 class Transient(Fault):
     """Trying again may help, and uses up one of the step's tries."""
+
+
+class Untrusted(Transient):
+    """The environment's session can no longer be vouched for, so nothing was sent to it."""
+
+
+class Spent(Fault):
+    """No further try may be made unasked. The episode fails, though a retry may well succeed."""
 
 
 class Unavailable(Fault):

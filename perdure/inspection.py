@@ -17,7 +17,7 @@ from perdure.types import EpisodeId
 MOST, _OLDEST = 500, 20
 """Episodes are asked about one at a time, so only so many are: the oldest, and some of all."""
 _QUEUED_LONG = 3
-_OUTAGES = ("model_down", "model_busy", "wrong_worker", "journal_unavailable")
+_OUTAGES = ("model_down", "model_busy", "environment_down", "wrong_worker", "journal_unavailable")
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ class Progress(Value):
     reward: float | None = None
     masked: bool = False
     failure: Failure | None = None
+    lost: StepName | None = None
+    """The step that found the environment's state gone, until a seed has dealt with that."""
+    host: str | None = None
+    """The queue of the one worker that can go on with the environment."""
 
     @property
     def outcome(self) -> str:
@@ -74,7 +78,7 @@ class Setbacks(Value):
     faults: int = 0
     waits: int = 0
     unheard: bool = False
-    """A local attempt may have died with its worker, and Temporal never hears of those."""
+    """An attempt that Temporal does not count may have died with its worker."""
 
 
 class Step(Input):
@@ -90,6 +94,7 @@ class Step(Input):
     tries: int
     failure: Failure | None = None
     """For a closing step: why the episode is being closed early."""
+    host: str | None = None
     taken_over: bool = False
     """For a local step: another worker had the workflow, and may have died of this very step."""
     setbacks: Setbacks = Setbacks()

@@ -1,7 +1,8 @@
 """From a recipe and its tasks to a stored plan. Everything is checked before anything is stored."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,9 @@ from typing import Any
 
 from perdure.dataset import TaskSource
 from perdure.environments.catalog import Code, load
+from perdure.environments.gym.resources import GymResources
+from perdure.environments.gym.routing import urls
+from perdure.environments.gym.server import GymServers
 from perdure.environments.in_process import InProcess
 from perdure.environments.python import Environment
 from perdure.environments.resources import Resources
@@ -24,7 +28,11 @@ from perdure.recipe.schema import Recipe, flatten
 from perdure.text import count, one_line
 from perdure.types import Json
 
-_FREE = ("dataset", "model.url", "concurrency", "dispatch", "repeats", "limit")
+_FREE = re.compile(
+    r"dataset|concurrency|dispatch|repeats|limit|model\.url"
+    r"|environment\.(url|routes\..*|recovery|max_restarts)",
+    re.DOTALL,
+)
 _CODE = "the environment's code"
 
 
@@ -41,8 +49,7 @@ def drafted(recipe: Recipe, tasks: TaskSource | None) -> Iterator[Draft]:
     code, resources = _checked(recipe)
     if (source := recipe.dataset if tasks is None else tasks) is None:
         raise BadInput("There are no tasks. Give the recipe a `dataset`, or pass --dataset.")
-    needs_prompt = not resources.may_prompt
-    with closing(Snapshot(source, recipe.limit, partial(_row, recipe, needs_prompt))) as snapshot:
+    with closing(Snapshot(source, recipe.limit, partial(_row, recipe, resources))) as snapshot:
         yield Draft(recipe, code, snapshot)
 
 
@@ -50,9 +57,28 @@ def check_environment(recipe: Recipe) -> Code:
     return _checked(recipe)[0]
 
 
+def row_checker(recipe: Recipe) -> Callable[[Any], Json]:
+    """It gives a row in its flat form, or raises ValueError, naming the field."""
+    return partial(_row, recipe, _checked(recipe)[1])
+
+
 def _checked(recipe: Recipe) -> tuple[Code, Resources]:
-    code = load(recipe.environment.type)
-    resources = InProcess(code.kind, recipe.environment.fields)
+    code, spec = load(recipe.environment.type), recipe.environment
+    if code.kind is None:
+        if not urls(spec):
+            raise BadInput(
+                "This recipe needs a NeMo Gym resources server. Give its URL with "
+                "--environment-url, or as environment.url or environment.routes in the recipe."
+            )
+        if spec.fields:
+            raise BadInput("environment.fields is for a Python class. Remove it.")
+        return code, GymResources(spec, GymServers())
+    if urls(spec):
+        raise BadInput(
+            f"The environment has a URL, but its type is {code.name}, which runs in the worker. "
+            "Set environment.type to gym, or remove the URL."
+        )
+    resources = InProcess(code.kind, spec.fields)
     if code.kind.verify is Environment.verify and not recipe.skip_verification:
         raise BadInput(
             f"{code.kind.__name__} has no verify(self, task, response). "
@@ -61,8 +87,9 @@ def _checked(recipe: Recipe) -> tuple[Code, Resources]:
     return code, resources
 
 
-def _row(recipe: Recipe, needs_prompt: bool, given: Any) -> Json:
-    row = flat_row(given, needs_prompt=needs_prompt)
+def _row(recipe: Recipe, resources: Resources, given: Any) -> Json:
+    row = flat_row(given, needs_prompt=not resources.may_prompt)
+    resources.check_row(row)
     APIS[recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)
     return row
 
@@ -118,7 +145,7 @@ def amendments(old: Plan, draft: Draft) -> list[str]:
 
 
 def _check_same_recipe(run: RunState, recipe: Recipe, mending: bool) -> None:
-    was, now = _compared(run.plan.recipe), _compared(recipe)
+    was, now = essence(run.plan.recipe), essence(recipe)
     for key in [key for key in was | now if was.get(key) != now.get(key)]:
         before, after = was.get(key), now.get(key)
         raised = key.startswith("limits.") and before and (after is None or after > before)
@@ -139,11 +166,11 @@ def code_changed(plan: Plan) -> BadInput:
     )
 
 
-def _compared(recipe: Recipe) -> Json:
-    """Code and tasks are compared by content, so their files may move."""
+def essence(recipe: Recipe) -> Json:
+    """The keys that shape results. Code and tasks are compared by content, so files may move."""
     leaves = flatten(recipe.model_dump())
     leaves["environment.type"] = recipe.environment.type.rpartition(":")[2]
-    return {key: value for key, value in leaves.items() if key not in _FREE and value != {}}
+    return {key: value for key, value in leaves.items() if not _FREE.fullmatch(key) and value != {}}
 
 
 def _differs(old: Plan, key: str, was: Any, now: Any, hint: str = "") -> BadInput:

@@ -7,7 +7,12 @@ from typing import Any
 
 MAX_NESTING = 64
 MAX_BRACKETS = 3_000_000
-_OTHER_KEYS = ("TEMPORAL_API_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_OTHER_KEYS = (
+    "TEMPORAL_API_KEY",
+    "PERDURE_SERVE_TOKEN",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+)
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

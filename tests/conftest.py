@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import perdure
+from tests.support.gym import StandIn
 from tests.support.model import ScriptedModel
 from tests.support.processes import SETTINGS, Shell
 
@@ -61,3 +62,9 @@ def cluster(alone):
     alone.server, settings = alone.up()
     alone.env |= settings
     return alone
+
+
+@pytest.fixture
+def gym():
+    with StandIn() as server:
+        yield server

@@ -1,7 +1,11 @@
 """The episode worker: workflows, dispatchers and every step but the model call."""
 
-from contextlib import AbstractAsyncContextManager
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import timedelta
+from typing import Any
 
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -9,6 +13,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from perdure import telemetry
 from perdure.activities.agent import AgentSteps
 from perdure.activities.dispatch import Dispatch
+from perdure.activities.host import THIS_HOST
 from perdure.activities.outcome import OutcomeStep
 from perdure.activities.resources import ResourceSteps
 from perdure.activities.tool import ToolStep
@@ -25,17 +30,20 @@ CACHED_WORKFLOWS = 5000
 _RUNS_AT_ONCE = 1000
 
 
-def episode_worker(
+@asynccontextmanager
+async def episode_worker(
     temporal: Client,
     journal: Journal,
     catalog: Catalog,
     queues: Queues,
     slots: int,
     grace: float = 0,
-) -> AbstractAsyncContextManager[Tasks]:
+) -> AsyncIterator[Tasks]:
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     resources, agent = ResourceSteps(journal, catalog), AgentSteps(journal)
+    tool, verify = ToolStep(journal, catalog), VerifyStep(journal, catalog)
+    on_host: list[Callable[..., Any]] = [tool.call, verify.verify, resources.close]
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
     # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
     loyalty = min(slots / 12, 120) if slots > 128 else max(1, slots / 64)
@@ -46,10 +54,8 @@ def episode_worker(
         activities=[
             resources.seed,
             agent.open,
-            ToolStep(journal, catalog).call,
             agent.close,
-            VerifyStep(journal, catalog).verify,
-            resources.close,
+            *on_host,
             OutcomeStep(journal).record,
         ],
         max_concurrent_activities=slots,
@@ -74,4 +80,39 @@ def episode_worker(
         max_concurrent_activity_task_polls=1,
         **PROMPT_HEARTBEATS,
     )
-    return serving(steps, dispatchers, grace=grace)
+    shared = serving(steps, dispatchers, grace=grace)
+    async with (
+        shared if queues.private else _hosting(temporal, catalog, on_host, shared, grace) as tasks
+    ):
+        yield tasks
+
+
+@asynccontextmanager
+async def _hosting(
+    temporal: Client,
+    catalog: Catalog,
+    activities: list[Callable[..., Any]],
+    shared: AbstractAsyncContextManager[Tasks],
+    grace: float,
+) -> AsyncIterator[Tasks]:
+    """Add the worker's own queue. It outlasts the others, so that its sessions get to finish."""
+    worker = Worker(
+        temporal,
+        task_queue=THIS_HOST,
+        activities=activities,
+        # No cap: a step that had to wait here would take this worker for dead.
+        max_concurrent_activities=100_000,
+        graceful_shutdown_timeout=timedelta(seconds=min(grace, 2)),
+        **PROMPT_HEARTBEATS,
+    )
+    deadline = 0.0
+    async with serving(worker, grace=min(grace, 2)) as own:
+        try:
+            async with shared as tasks:
+                try:
+                    yield tasks + own
+                finally:
+                    deadline = time.monotonic() + grace
+        finally:
+            while catalog.servers.sessions and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)

@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack, suppress
 from temporalio.client import Client
 
 from perdure.environments.catalog import Catalog, load
-from perdure.errors import BadInput, PerdureError, Unavailable
+from perdure.errors import BadInput, PerdureError, Unavailable, Unreachable
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.models.server import ModelServer
-from perdure.models.url import check_url
 from perdure.planning import code_changed
 from perdure.recipe.schema import Recipe
+from perdure.urls import check_model_url
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
 from perdure.workers.serving import Tasks
@@ -50,7 +50,7 @@ class OwnWorkers:
             try:
                 await server.check()
             except Unavailable as down:
-                raise BadInput(f"{down} Start it, or give the right URL.") from None
+                raise Unreachable(f"{down} Start it, or give the right URL.") from None
         return server
 
     def serves(self, plan: Plan) -> bool:
@@ -83,6 +83,7 @@ class OwnWorkers:
     async def aclose(self) -> None:
         await self._stop(list(self._running))
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
+        await self.catalog.servers.aclose()
 
     async def _stop(self, queues: list[str]) -> None:
         stacks = [self._running.pop(queue)[0] for queue in queues if queue in self._running]
@@ -101,6 +102,6 @@ class OwnWorkers:
                 "OPENAI_BASE_URL), or set TEMPORAL_ADDRESS to use workers that run elsewhere."
             )
         try:
-            return check_url(url)
+            return check_model_url(url)
         except ValueError as error:
             raise BadInput(f"The model URL: {error}.") from None

@@ -4,6 +4,7 @@
 
 Each step is an activity that retries alone and writes one record to the journal. A step that is
 already behind the episode does nothing, so the same lines begin, continue and retry an episode.
+A step that finds the environment lost sends the episode back to the seed, which rebuilds it.
 """
 
 import asyncio
@@ -27,6 +28,8 @@ class EpisodeWorkflow:
     async def run(self, start: Start) -> Progress:
         try:
             await self.play()
+            while self.steps.lost:
+                await self.play()
         except (FailureError, asyncio.CancelledError) as error:
             self.steps.fail(error)
         await despite_cancellation(self.close())

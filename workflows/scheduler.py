@@ -1,4 +1,4 @@
-"""How a step becomes an activity: on its queue, or first as a local activity."""
+"""How a step becomes an activity: on its queue, or first locally or on one worker's own queue."""
 
 import asyncio
 from datetime import timedelta
@@ -9,6 +9,8 @@ from temporalio.exceptions import (
     ActivityError,
     ApplicationError,
     FailureError,
+    TimeoutError,
+    TimeoutType,
     is_cancelled_exception,
 )
 
@@ -23,6 +25,8 @@ _LONGEST_LOCAL = 1800
 """By default Temporal ends a workflow task after so long. A step that may last longer is queued."""
 _FIRST_TASK = 3
 """The length of a new history, if its first workflow task was started only once."""
+_ON_HOST = ("tool", "verify", "close_resources")
+_UNCLAIMED = TimeoutType.SCHEDULE_TO_START
 _ONCE = RetryPolicy(maximum_attempts=1)
 
 
@@ -32,8 +36,11 @@ class Scheduler:
     def __init__(self, start: Start) -> None:
         self._start = start
         self._taken_over = workflow.info().get_current_history_length() > _FIRST_TASK
+        self._gone: str | None = None
 
     async def run(self, step: Step, at: Progress) -> Progress:
+        if step.name in _ON_HOST and at.host and at.host != self._gone:
+            step = step.model_copy(update={"host": at.host})
         if self._start.local and step.name != "model" and step.budget.seconds <= _LONGEST_LOCAL:
             try:
                 return await self._locally(step, at)
@@ -41,7 +48,15 @@ class Scheduler:
                 step = step.model_copy(update={"setbacks": _setbacks(error)})
             if cancelled() and step.budget.limit != "cleanup":
                 raise asyncio.CancelledError
-        return await self._queued(step, at)
+        try:
+            return await self._queued(step, at)
+        except ActivityError as error:
+            unclaimed = isinstance(error.cause, TimeoutError) and error.cause.type == _UNCLAIMED
+            if not (step.host and unclaimed):
+                raise
+        self._gone = step.host
+        anywhere = {"host": None, "setbacks": Setbacks(unheard=True)}
+        return await self._queued(step.model_copy(update=anywhere), at)
 
     async def _locally(self, step: Step, at: Progress) -> Progress:
         # Safe to differ on replay: a local activity's input is not in the history.
@@ -59,12 +74,15 @@ class Scheduler:
 
     async def _queued(self, step: Step, at: Progress) -> Progress:
         start = self._start
+        shared = start.queues.model if step.name == "model" else start.queues.episodes
         self._taken_over = workflow.unsafe.is_replaying()
         progress: Progress = await workflow.execute_activity(
             step.name,
             step,
             result_type=Progress,
-            task_queue=start.queues.model if step.name == "model" else start.queues.episodes,
+            task_queue=step.host or shared,
+            # A worker's own queue always has room, so only one that has gone leaves a step there.
+            schedule_to_start_timeout=timedelta(seconds=2 * start.heartbeat) if step.host else None,
             start_to_close_timeout=_time_limit(step),
             heartbeat_timeout=timedelta(seconds=start.heartbeat),
             retry_policy=POLICIES[step.name].retry,

@@ -31,6 +31,10 @@ class Steps:
     def due(self) -> StepName | None:
         return None if self._failure else self._progress.due
 
+    @property
+    def lost(self) -> bool:
+        return self.due == "seed" and self._progress.lost is not None
+
     async def take(self, step: StepName) -> None:
         if self.due != step:
             return
@@ -45,8 +49,8 @@ class Steps:
 
     async def close(self, step: StepName) -> None:
         due = self._progress.due
-        never_opened = step == "close_agent" and due == "seed"
-        if closing_due(step, due) and not never_opened:
+        no_agent = due == "seed" and self._progress.lost != "tool"
+        if closing_due(step, due) and not (step == "close_agent" and no_agent):
             await self._run(step)
 
     def fail(self, error: BaseException) -> None:

@@ -6,7 +6,7 @@ from perdure.types import StepName
 
 def label(step: StepName, at: Progress) -> str | None:
     labels: dict[StepName, str | None] = {
-        "seed": f"retry {at.round}" if at.round else None,
+        "seed": "state lost" if at.lost else f"retry {at.round}" if at.round else None,
         "model": f"turn {at.turns + 1}",
         "tool": at.next_tool,
         "close_agent": at.termination,

@@ -38,12 +38,11 @@ class SimpleAgent:
         return Move(items, calls, "max_turns" if last_turn else None)
 
     def observe(self, episode: Episode, call: ToolCall, result: Observed) -> Move:
-        output = {"type": "function_call_output", "call_id": call.call_id, "output": result.content}
         if not result.invalid:
-            return Move((output,), agent={"valid_turn": episode.turns})
+            return Move(result.items(call), agent={"valid_turn": episode.turns})
         wasted = episode.turns - episode.agent["valid_turn"]
         give_up = wasted == self._spec.max_invalid_turns and len(episode.pending) == 1
-        return Move((output,), termination="invalid_tool_calls" if give_up else None)
+        return Move(result.items(call), termination="invalid_tool_calls" if give_up else None)
 
     async def close(self, episode: Episode) -> None:
         """It holds nothing outside its state."""

@@ -25,6 +25,7 @@ app.add_typer(worker, name="worker")
 Recipe = Annotated[str, Argument(help="A YAML file, or the name of a shipped recipe.")]
 Dir = Annotated[Path, Argument(metavar="DIR", help="The run's output folder.")]
 Dataset = Annotated[str | None, Option(metavar="PATH", help="The tasks, as NeMo Gym rows.")]
+EnvironmentUrl = Annotated[str | None, Option(metavar="URL", help="A NeMo Gym resources server.")]
 Model = Annotated[str | None, Option(metavar="NAME", help="By default, the server's only model.")]
 ModelUrl = Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")]
 Repeats = Annotated[int | None, Option(metavar="N", help="Episodes for each task.")]
@@ -53,6 +54,7 @@ def run(
     recipe: Recipe,
     output: Output,
     dataset: Dataset = None,
+    environment_url: EnvironmentUrl = None,
     model: Model = None,
     model_url: ModelUrl = None,
     repeats: Repeats = None,
@@ -85,11 +87,49 @@ def attach(
 
 
 @app.command()
+def serve(
+    context: Context,
+    recipe: Recipe,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 11000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    scope: Annotated[
+        str, Option(metavar="NAME", help="A request joins only episodes of the same scope.")
+    ] = "default",
+    agent_names: Annotated[
+        list[str] | None,
+        Option("--agent-name", metavar="NAME", help="An agent_ref or task_source in the rows."),
+    ] = None,
+    max_waiting: Annotated[
+        int, Option(metavar="N", min=0, help="Requests that may wait for a free place.")
+    ] = 10_000,
+    environment_url: EnvironmentUrl = None,
+    model: Model = None,
+    model_url: ModelUrl = None,
+    concurrency: Concurrency = None,
+    agent: Agent = None,
+    skip_verification: Skip = False,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    max_output_tokens: MaxTokens = None,
+    sets: Sets = None,
+    metrics: Metrics = None,
+    verbose: Verbose = False,
+) -> None:
+    """Serve NeMo Gym's /run, for its collector and trainers."""
+    from perdure.cli import flags, serving
+    from perdure.serve.app import Options
+
+    options = Options(host, port, scope, agent_names or [], max_waiting)
+    serving.serve(recipe, flags.settings(context.params), options, metrics, verbose)
+
+
+@app.command()
 def config(
     context: Context,
     recipe: Recipe,
     output: Annotated[Path | None, Option("--output", "-o", hidden=True)] = None,
     dataset: Dataset = None,
+    environment_url: EnvironmentUrl = None,
     model: Model = None,
     model_url: ModelUrl = None,
     repeats: Repeats = None,
@@ -130,6 +170,7 @@ def show(episode_id: Annotated[str, Argument(help="RUN.TASK.REPEAT")]) -> None:
 def retry(
     context: Context,
     folder: Dir,
+    environment_url: EnvironmentUrl = None,
     model_url: ModelUrl = None,
     concurrency: Concurrency = None,
     sets: Sets = None,

@@ -8,6 +8,7 @@ from perdure import attributes
 from perdure.backend import Backend
 from perdure.cli.folder import Folder
 from perdure.cli.progress import progress
+from perdure.cli.server_metrics import server_metrics
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import say
 from perdure.errors import PerdureError
@@ -65,9 +66,13 @@ async def _follow(
             "Mend that, then run the same command again."
         ) from None
     except asyncio.CancelledError:
-        await _sum_up(state, files, folder)
+        await files.close()
+        _sum_up(state, folder)
         raise
-    await _sum_up(state, files, folder)
+    await files.close()
+    if by_route := await server_metrics(backend, state, folder.path):
+        files.write_metrics(by_route)
+    _sum_up(state, folder)
 
 
 def _raise_if_failed(task: asyncio.Task[None]) -> None:
@@ -75,8 +80,7 @@ def _raise_if_failed(task: asyncio.Task[None]) -> None:
         task.result()
 
 
-async def _sum_up(state: RunState, files: GymFiles, folder: Folder) -> None:
-    await files.close()
+def _sum_up(state: RunState, folder: Folder) -> None:
     say("", f"Run {state.plan.run}", *summary_lines(state))
     say(f"  {'rollouts':<12} {folder.path / ROLLOUTS}", *_advice(state, folder))
 

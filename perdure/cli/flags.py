@@ -6,6 +6,7 @@ from perdure.recipe.resolve import Setting
 
 _KEYS = {
     "dataset": "dataset",
+    "environment_url": "environment.url",
     "model": "model.name",
     "model_url": "model.url",
     "repeats": "repeats",

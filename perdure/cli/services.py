@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from functools import partial
 
 from temporalio.client import Client
 
@@ -14,8 +13,8 @@ from perdure.environments.catalog import Catalog
 from perdure.errors import BadInput
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
-from perdure.models.url import check_url
 from perdure.recipe.schema import POOL_NAME
+from perdure.urls import check_model_url
 from perdure.workers import queues
 from perdure.workers.connection import Location, connected
 from perdure.workers.embedded import Ports
@@ -45,12 +44,19 @@ def up(port: int, ui_port: int) -> None:
 
 
 def episodes(imports: list[str], slots: int, grace: float, metrics: str | None) -> None:
+    @asynccontextmanager
+    async def worker(temporal: Client, journal: Journal) -> AsyncIterator[Tasks]:
+        async with (
+            aclosing(catalog.servers),
+            episode_worker(temporal, journal, catalog, shared, slots, grace) as tasks,
+        ):
+            yield tasks
+
     catalog, shared = Catalog(), queues.shared()
     for source in imports:
         catalog.add_module(source)
     start_logging(verbose=True)
     service = Service(Location.find(), shared.episodes, metrics, say)
-    worker = partial(episode_worker, catalog=catalog, queues=shared, slots=slots, grace=grace)
     run_until_signal(service.run(worker, grace))
 
 
@@ -66,7 +72,7 @@ def model(url: str, pool: str, slots: int, grace: float, metrics: str | None) ->
     if not re.fullmatch(POOL_NAME, pool):
         raise BadInput(f"--pool {pool}: use up to 40 letters, digits, '-' and '_'.")
     try:
-        server, queue = ModelServer(check_url(url)), queues.shared(pool).model
+        server, queue = ModelServer(check_model_url(url)), queues.shared(pool).model
     except ValueError as error:
         raise BadInput(f"--model-url: {error}.") from None
     start_logging(verbose=True)

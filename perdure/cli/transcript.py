@@ -36,7 +36,7 @@ async def _show(id: EpisodeId) -> None:
         say(_item(item))
     turn = 0
     for record in await journal.records(id):
-        turn += record.reply is not None
+        turn = 0 if record.restarted else turn + (record.reply is not None)
         for line in _step(record, turn):
             say(line)
     episode = await journal.episode(id)
@@ -57,6 +57,10 @@ def _step(record: Record, turn: int) -> Iterator[str]:
         yield _block("cause", record.failure.cause)
     elif record.step != "outcome":
         yield f"{name} ({record.seconds:.2f} s{retried})"
+    if record.lost:
+        yield _block("state lost", record.lost.cause)
+    if record.rebuilt or record.restarted:
+        yield _block("recovery", "rebuilt by replay" if record.rebuilt else "begun again")
     yield from map(_item, record.observation + record.items)
     if record.termination:
         yield _block("ending", record.termination)

@@ -7,6 +7,12 @@ from typing import Any
 from cachetools import LRUCache
 
 from perdure.environments.counter import Counter
+from perdure.environments.graders.expected_call import ExpectedCall
+from perdure.environments.graders.matching_schema import MatchingSchema
+from perdure.environments.graders.multiple_choice import MultipleChoice
+from perdure.environments.gym.resources import GymResources
+from perdure.environments.gym.routing import GYM
+from perdure.environments.gym.server import GymServers
 from perdure.environments.importing import digest_of, import_user_code
 from perdure.environments.in_process import InProcess
 from perdure.environments.python import Environment
@@ -14,13 +20,20 @@ from perdure.environments.resources import Resources
 from perdure.errors import BadInput, Unavailable, suggest
 from perdure.recipe.schema import EnvironmentSpec
 
-SHIPPED: dict[str, type[Environment]] = {"counter": Counter}
+SHIPPED: dict[str, type[Environment] | None] = {
+    "counter": Counter,
+    "expected_call": ExpectedCall,
+    "matching_schema": MatchingSchema,
+    "multiple_choice": MultipleChoice,
+    GYM: None,
+}
 
 
 @dataclass(frozen=True)
 class Code:
     name: str
-    kind: type[Environment]
+    kind: type[Environment] | None
+    """None where the code is a server's."""
     digest: str | None
 
 
@@ -48,7 +61,8 @@ class Catalog:
     """What one worker runs: the shipped types, and the classes that its operator gave it."""
 
     def __init__(self) -> None:
-        self._classes: dict[tuple[str, str | None], type[Environment]] = {}
+        self.servers = GymServers()
+        self._classes: dict[tuple[str, str | None], type[Environment] | None] = {}
         self._resources = LRUCache[tuple[str, str | None], Resources](256)
 
     def add(self, code: Code) -> None:
@@ -67,6 +81,8 @@ class Catalog:
 
     def resources(self, spec: EnvironmentSpec, digest: str | None) -> Resources:
         key = (spec.model_dump_json(), digest)
+        if spec.type == GYM:
+            return GymResources(spec, self.servers)
         if key not in self._resources:
             self._resources[key] = InProcess(self._class(spec.type, digest), spec.fields)
         return self._resources[key]

@@ -9,16 +9,19 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from perdure.environments.definition import check_class, returns_something, tools_of
+from perdure.environments.graders.grader import Grader
 from perdure.environments.python import Environment
-from perdure.environments.resources import Observed, Session
+from perdure.environments.resources import Observed, Session, mistake, unknown_tool
 from perdure.environments.state import from_json, save
 from perdure.environments.user_code import as_content, describe, invoke, still_running
 from perdure.errors import Fault, Permanent, ToolError, Transient, suggest
-from perdure.text import one_line, parse_json, shorten
-from perdure.types import Json, Response, ToolCall, Verdict
+from perdure.text import one_line, parse_json
+from perdure.types import Json, Response, StepName, ToolCall, Verdict
 
 
 class InProcess:
+    tied = False
+
     def __init__(self, kind: type[Environment], fields: Json) -> None:
         self._kind, self._fields = kind, fields
         check_class(kind, fields)
@@ -26,6 +29,13 @@ class InProcess:
         self.tools = tuple(tool.schema for tool in self._tools.values())
         self.may_prompt = returns_something(kind.seed)
         self.survives_close = kind.close is Environment.close
+
+    def check_row(self, row: Json) -> None:
+        if issubclass(self._kind, Grader):
+            self._kind.read(row)
+
+    def in_doubt(self, session: Session, step: StepName) -> bool:
+        return False
 
     async def seed(self, session: Session) -> Observed:
         with _faults("environment_error", "seed"):
@@ -36,10 +46,8 @@ class InProcess:
             return Observed(content, save(environment), unlabelled=unlabelled)
 
     async def call(self, session: Session, call: ToolCall) -> Observed:
-        offered = [tool["name"] for tool in session.tools if "name" in tool]
-        if call.name not in offered:
-            problem = f"Unknown tool {shorten(call.name, 80)!r}. {suggest('', offered)}"
-            return Observed(_error(problem), session.state, invalid=True)
+        if refusal := unknown_tool(session, call):
+            return refusal
         if call.name not in self._tools:
             raise Permanent(
                 "environment_error",
@@ -50,13 +58,12 @@ class InProcess:
             try:
                 arguments = self._tools[call.name].bind(call.arguments)
             except ValueError as error:
-                problem = f"Invalid tool call arguments: {error}"
-                return Observed(_error(problem), session.state, invalid=True)
+                return mistake(session, f"Invalid tool call arguments: {error}")
             environment = self._restore(session)
             try:
                 result = await invoke(session.episode, getattr(environment, call.name), **arguments)
             except ToolError as error:
-                result = _error(str(error))
+                result = json.dumps({"error": str(error)})
             return Observed(as_content(result, call.name), save(environment))
 
     async def verify(self, session: Session, response: Response) -> Verdict:
@@ -88,10 +95,6 @@ def _faults(kind: str, method: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise Transient(kind, f"{method}() raised {describe(error)}") from error
-
-
-def _error(message: str) -> str:
-    return json.dumps({"error": message})
 
 
 def _as_verdict(given: Any) -> Verdict:

@@ -1,9 +1,13 @@
 """The seam between steps and any kind of environment: Python, a remote server, a sandbox."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from perdure.types import EpisodeId, Json, Response, Task, ToolCall, Verdict
+from perdure.errors import suggest
+from perdure.text import shorten
+from perdure.types import EpisodeId, Json, Response, StepName, Task, ToolCall, Verdict
 
 Content: TypeAlias = str | list[Json]
 """Text, or Responses API content parts."""
@@ -20,6 +24,10 @@ class Session:
     tools: tuple[Json, ...]
     state: Json
     """Whatever the environment needs to go on: fields, cookies, a sandbox's id."""
+    row: Json = field(default_factory=dict)
+    """The task as Gym's collector would send it, with its sampling and its indices."""
+    observation: tuple[Json, ...] = ()
+    """What the seed added to the prompt."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,15 @@ class Observed:
     """The call named no tool or did not fit its schema, so nothing ran."""
     unlabelled: bool = False
     """A seed may have made something that only its state, not the episode's id, leads back to."""
+    stepwise: bool = False
+    """From a seed: the environment takes each whole reply of the model as one call."""
+    turn: tuple[Json, ...] | None = None
+    """From such an environment: the items that answer the reply, and whether that was the last."""
+    ending: str | None = None
+
+    def items(self, call: ToolCall) -> tuple[Json, ...]:
+        output = {"type": "function_call_output", "call_id": call.call_id, "output": self.content}
+        return (output,) if self.turn is None else self.turn
 
 
 class Resources(Protocol):
@@ -47,6 +64,16 @@ class Resources(Protocol):
     def survives_close(self) -> bool:
         """Whether the saved state is still all there is to know after `close`."""
 
+    @property
+    def tied(self) -> bool:
+        """Whether only the process that seeded a session can go on with it."""
+
+    def check_row(self, row: Json) -> None:
+        """Before the run. Raises ValueError, naming the field."""
+
+    def in_doubt(self, session: Session, step: StepName) -> bool:
+        """After a fault: whether the step needs state that may not be as its records left it."""
+
     async def seed(self, session: Session) -> Observed: ...
 
     async def call(self, session: Session, call: ToolCall) -> Observed: ...
@@ -55,3 +82,17 @@ class Resources(Protocol):
 
     async def close(self, session: Session) -> None:
         """May be called twice, and for a seed that never finished."""
+
+
+def mistake(session: Session, problem: str) -> Observed:
+    """For a call that could not be run."""
+    return Observed(json.dumps({"error": problem}), session.state, invalid=True)
+
+
+def unknown_tool(
+    session: Session, call: ToolCall, allowed: Callable[[str], bool] = bool
+) -> Observed | None:
+    offered = [tool["name"] for tool in session.tools if allowed(str(tool.get("name") or ""))]
+    if call.name in offered:
+        return None
+    return mistake(session, f"Unknown tool {shorten(call.name, 80)!r}. {suggest('', offered)}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure.errors import DamagedJournal
 from perdure.files import replacing
-from perdure.gym.metrics import aggregate_metrics
+from perdure.gym.metrics import aggregate_metrics, with_servers
 from perdure.gym.results import input_row
 from perdure.journal.journal import Journal, patiently
 from perdure.journal.plan import Plan
@@ -77,9 +77,11 @@ class GymFiles:
         await self.add([r for r in standing if not (r.failure and r.slot in written)])
         self.write_metrics()
 
-    def write_metrics(self) -> None:
+    def write_metrics(self, by_route: Mapping[str, Json] | None = None) -> None:
+        entries = aggregate_metrics(self._state)
         with replacing(self._folder / METRICS) as file:
-            file.write(json.dumps(aggregate_metrics(self._state), indent=1).encode() + b"\n")
+            entries = with_servers(entries[0], by_route) if by_route else entries
+            file.write(json.dumps(entries, indent=1).encode() + b"\n")
 
     async def _row(self, result: Result) -> Json | None:
         try:

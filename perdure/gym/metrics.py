@@ -3,18 +3,19 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from perdure.gym.results import SERVER
+from perdure.gym.results import SERVER, numbers_in
 from perdure.journal.run import Result, RunState
 from perdure.types import Json
 
+_LISTS = ("group_level_metrics", "repeat_level_metrics")
 _ALWAYS = ("reward", "input_tokens", "output_tokens", "total_tokens", "turns")
 
 
 def summary(state: RunState) -> Json:
     results = list(state.results.values())
-    measured = _measured(state)
+    measured = _measured(results)
     rewards = _column(measured, "reward")
     failed = [result for result in results if result.failure]
     masked = sum(result.masked for result in results)
@@ -41,9 +42,48 @@ def summary(state: RunState) -> Json:
 
 def aggregate_metrics(state: RunState) -> list[Json]:
     """The content of rollouts_aggregate_metrics.json."""
-    measured, plan = _measured(state), state.plan
+    plan, results = state.plan, list(state.results.values())
+    figures = _figures(
+        results, lambda result: plan.rollout_index(result.copy_number, result.slot[1])
+    )
+    names = {"agent_ref": {"name": plan.recipe.agent.type}, "_ng_environment_server": SERVER}
+    return [names | figures | {"perdure": summary(state)}]
+
+
+def with_servers(own: Json, by_route: Mapping[str, Json]) -> list[Json]:
+    """An entry for each route, with its server's figures. A lone server's are laid over ours."""
+    entries = []
+    for name, theirs in by_route.items():
+        names = {"agent_ref": {"name": name}, "_ng_environment_server": name} if name else {}
+        entry = own | dict.fromkeys(_LISTS, ()) | theirs | names
+        for key in ("agent_metrics", "key_metrics"):
+            entry[key] = (own[key] if len(by_route) == 1 else {}) | theirs.get(key, {})
+        entries.append(entry)
+    return entries
+
+
+def metrics_of_rows(rows: Sequence[Json]) -> Json:
+    """The same figures for rows that a collector sends back."""
+    results = [
+        Result(
+            slot=(n, row.get("_ng_rollout_index") or 0),
+            round=0,
+            index=row.get("_ng_task_index") or 0,
+            copy_number=0,
+            termination="",
+            reward=row.get("reward"),
+            masked=bool(row.get("mask_sample")),
+            numbers=numbers_in(row | ((row.get("response") or {}).get("usage") or {})),
+        )
+        for n, row in enumerate(rows)
+    ]
+    return _figures(results, lambda result: result.slot[1])
+
+
+def _figures(results: Sequence[Result], rollout_index: Callable[[Result], int]) -> Json:
+    measured = _measured(results)
     tasks = _grouped(measured, lambda result: result.index)
-    repeats = _grouped(measured, lambda r: plan.rollout_index(r.copy_number, r.slot[1]))
+    repeats = _grouped(measured, rollout_index)
     by_repeat = [
         {"_ng_rollout_index": index, "num_rollouts": len(group), **_described(group)}
         for index, group in repeats.items()
@@ -55,16 +95,14 @@ def aggregate_metrics(state: RunState) -> list[Json]:
         overall |= {f"{name}_across_repeats/{key}": value for name, value in spread.items()}
     passes = {f"pass@{k}/accuracy": 100 * share for k, share in _pass_at_k(measured).items()}
     overall |= passes | {"num_repeats": len(repeats)}
-    if masked := [result for result in state.results.values() if result.masked]:
+    if masked := [result for result in results if result.masked]:
         overall |= {
             "coverage/measured_rollouts": len(measured),
             "coverage/masked_rollouts": len(masked),
             "coverage/measured_tasks": len(tasks),
             "coverage/fully_masked_tasks": len({result.index for result in masked} - tasks.keys()),
         }
-    entry = {
-        "agent_ref": {"name": plan.recipe.agent.type},
-        "_ng_environment_server": SERVER,
+    return {
         "agent_metrics": overall,
         "key_metrics": key_metrics | passes,
         "group_level_metrics": [
@@ -72,14 +110,12 @@ def aggregate_metrics(state: RunState) -> list[Json]:
             for index, group in tasks.items()
         ],
         "repeat_level_metrics": by_repeat,
-        "perdure": summary(state),
     }
-    return [entry]
 
 
-def _measured(state: RunState) -> list[Result]:
-    results = (state.results[slot] for slot in sorted(state.results))
-    return [result for result in results if result.reward is not None and not result.masked]
+def _measured(results: Iterable[Result]) -> list[Result]:
+    in_order = sorted(results, key=lambda result: result.slot)
+    return [result for result in in_order if result.reward is not None and not result.masked]
 
 
 def _grouped(results: Iterable[Result], key: Callable[[Result], int]) -> dict[int, list[Result]]:

@@ -64,6 +64,12 @@ def input_row(plan: Plan, row: Row, repeat: int) -> Json:
     return row.fields | {PARAMS: resolved} | _indices(plan, row, repeat)
 
 
+def row_for_server(plan: Plan, row: Row, repeat: int) -> Json:
+    """An episode on its own keeps the indices that it came with: a judge may group by them."""
+    sent = input_row(plan, row, repeat)
+    return sent if plan.episodes > 1 else row.fields | {PARAMS: sent[PARAMS]}
+
+
 def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
     response = response_of(plan, row.fields, episode)
     # A dataset made from earlier rollouts must not bring their outcomes along.
@@ -100,8 +106,7 @@ def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
 
 def result_of(row: Row, episode: Episode, round: int) -> Result:
     verdict, usage = episode.verdict, episode.usage or {}
-    own = verdict.info if verdict else {}
-    numbers = {k: v for k, v in own.items() if isinstance(v, int | float) and math.isfinite(v)}
+    numbers = numbers_in(verdict.info if verdict else {})
     return Result(
         slot=(episode.id.task, episode.id.repeat),
         round=round,
@@ -116,6 +121,11 @@ def result_of(row: Row, episode: Episode, round: int) -> Result:
     )
 
 
+def numbers_in(fields: Json) -> dict[str, float]:
+    own = ((k, v) for k, v in fields.items() if not k.startswith("_ng_") and k != "mask_sample")
+    return {k: v for k, v in own if isinstance(v, int | float) and math.isfinite(v)}
+
+
 def _indices(plan: Plan, row: Row, repeat: int) -> Json:
     rollout = plan.rollout_index(row.copy_number, repeat)
     return {"_ng_task_index": row.index, "_ng_rollout_index": rollout}
@@ -126,8 +136,10 @@ def _termination(episode: Episode) -> str:
 
 
 def _failure_fields(failure: Failure, response: Json) -> Json:
+    judge = failure.kind == "judge_failed"
     return {
-        "_ng_failure_class": "environment_server_failed",
+        **({"mask_sample": True, "failure_kind": failure.kind} if judge else {}),
+        "_ng_failure_class": failure.kind if judge else "environment_server_failed",
         "_ng_failure_terminal": failure.permanent,
         "_ng_failure_message": failure.cause,
         "_ng_failure_stage": _STAGES.get(failure.step, "agent"),
@@ -149,7 +161,7 @@ def _about(episode: Episode) -> Json:
         "turns": episode.turns,
         "retries": episode.retries,
         "rebuilds": episode.rebuilds,
-        "restarts": 0,
+        "restarts": episode.restarts,
         "seconds": round(episode.seconds, 3),
         **{key: value for key, value in where_true.items() if value},
     }

@@ -1,7 +1,7 @@
 """An episode is a chain of records, one a step. All that is known of it is their sum."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from perdure.journal.delta import patched
 from perdure.journal.tokens import Tokens
@@ -18,6 +18,15 @@ class Reply(Value):
     reasoning_field: str | None = None
     """Where a Chat Completions server put its reasoning, and so expects it back."""
     tokens: Tokens | None = None
+
+
+class Loss(Value):
+    """Why the environment's state can no longer be vouched for, and what is to be done."""
+
+    step: StepName
+    kind: str
+    cause: str
+    remedy: Literal["replay", "restart"]
 
 
 class Record(Value):
@@ -46,7 +55,13 @@ class Record(Value):
     verdict: Verdict | None = None
     failure: Failure | None = None
     left_open: str | None = None
+    lost: Loss | None = None
+    """The step was not done. A seed is to follow, which rebuilds the environment or restarts."""
     rebuilt: bool = False
+    restarted: bool = False
+    stepwise: bool = False
+    host: str | None = None
+    """On a seed: the queue of the one worker that can go on with this session."""
     amended: tuple[str, ...] = ()
 
 
@@ -84,6 +99,14 @@ class Episode:
     token_breaks: tuple[int, ...] = ()
     """The turns whose prompt did not extend the prompt and output of the turn before."""
 
+    stepwise: bool = False
+    host: str | None = None
+    touched: bool = False
+    """Whether any tool call may have reached the environment."""
+    lost: Loss | None = None
+    losses: tuple[str, ...] = ()
+    """The kind of each loss since a tool call last succeeded."""
+
     termination: str | None = None
     verdict: Verdict | None = None
     failure: Failure | None = None
@@ -92,6 +115,7 @@ class Episode:
     turns: int = 0
     retries: int = 0
     rebuilds: int = 0
+    restarts: int = 0
     seconds: float = 0
     agent_seconds: float = 0
 
@@ -109,13 +133,15 @@ class Episode:
 
     def after(self, record: Record, digest: str, size: int) -> Self:
         was = self._reopened() if self.ended else self
+        was = was._begun_again() if record.restarted else was
         verdict = record.verdict or was.verdict
         # A score is final: a cancellation that arrives after it changes nothing.
         failure = None if verdict else was.failure or record.failure
         in_vain = failure.retries if failure and not was.failure else 0
         closing = record.step in ("close_agent", "close_resources", "outcome")
+        seconds = 0 if closing or record.lost else record.seconds
         now = replace(
-            was._with_reply(record.reply, len(record.items)) if record.reply else was,
+            was._with_reply(record.reply, len(record.items)) if record.reply else was._held(record),
             position=was.position + 1,
             digest=digest,
             size=was.size + size,
@@ -134,14 +160,44 @@ class Episode:
             left_open=was.left_open + ((record.left_open,) if record.left_open else ()),
             retries=was.retries + record.retries + in_vain,
             rebuilds=was.rebuilds + record.rebuilt,
-            seconds=was.seconds + (0 if closing else record.seconds),
-            agent_seconds=was.agent_seconds + record.seconds * (record.step in ("model", "tool")),
+            seconds=was.seconds + seconds,
+            agent_seconds=was.agent_seconds + seconds * (record.step in ("model", "tool")),
         )
-        return replace(now, due=now._due_after(record))
+        resumed = was.lost.step if was.lost and record.rebuilt else None
+        return replace(now, due=resumed or now._due_after(record))
 
     def _reopened(self) -> Self:
         failed = (self.failure,) if self.failure else ()
-        return replace(self, failure=None, earlier_failures=self.earlier_failures + failed)
+        earlier = self.earlier_failures + failed
+        return replace(self, failure=None, earlier_failures=earlier, losses=(), host=None)
+
+    def _begun_again(self) -> Self:
+        """Nothing is kept but the place in the journal, and the tally of what went wrong."""
+        return type(self)(
+            self.id,
+            position=self.position,
+            digest=self.digest,
+            size=self.size,
+            round=self.round,
+            earlier_failures=self.earlier_failures,
+            left_open=self.left_open,
+            retries=self.retries,
+            rebuilds=self.rebuilds,
+            restarts=self.restarts + bool(self.turns),
+        )
+
+    def _held(self, record: Record) -> Self:
+        """Who holds the environment, and whether it can be vouched for."""
+        if record.lost:
+            return replace(
+                self, lost=record.lost, losses=(*self.losses, record.lost.kind), host=None
+            )
+        if record.step == "seed":
+            stepwise = self.stepwise or record.stepwise
+            return replace(self, lost=None, host=record.host, stepwise=stepwise)
+        if record.step == "tool" and (self.losses or not self.touched):
+            return replace(self, touched=True, losses=())
+        return replace(self, lost=None) if self.lost else self
 
     def _with_reply(self, reply: Reply, items: int) -> Self:
         return replace(
@@ -164,10 +220,12 @@ class Episode:
     def _pending_after(self, record: Record) -> tuple[ToolCall, ...]:
         if record.termination == OUT_OF_TIME:
             return ()
-        return self.pending[record.step == "tool" :] + record.calls
+        return self.pending[record.step == "tool" and not record.lost :] + record.calls
 
     def _due_after(self, record: Record) -> StepName | None:
         match record.step:
+            case _ if record.lost:
+                return "seed"
             case "seed":
                 return "open_agent"
             case "open_agent" | "model" | "tool":

@@ -2,6 +2,7 @@
 
 RUN/plans/REVISION          RUN/tasks/DIGEST
 RUN/log/POSITION            RUN/episodes/TASK.REPEAT/POSITION
+RUN/metrics/RESULTS         .served/DIGEST/POSITION
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from perdure.journal.plan import Page, PageRef, Plan, Row
 from perdure.journal.run import Command, Entry, RunState
 from perdure.journal.store import Store
 from perdure.log import log, said_lately
-from perdure.types import EpisodeId, check_run_id
+from perdure.types import EpisodeId, Value, check_run_id
 
 T = TypeVar("T")
 CACHE_BYTES = 512 * 1024 * 1024
@@ -135,7 +136,7 @@ class Journal:
     async def log(self, state: RunState, entry: Entry) -> bool:
         """Append `entry`, unless the log holds one that `state` has not seen."""
         position = state.position
-        won = await self.store.create(_key(f"{state.plan.run}/log", position), seal(entry).data)
+        won = await self.create(f"{state.plan.run}/log", position, entry)
         if won and state.position == position:
             state.apply(entry)
         return won
@@ -143,6 +144,13 @@ class Journal:
     async def command(self, state: RunState, command: Command) -> None:
         while not await self.log(state, Entry(command=command)):
             await self.refresh(state)
+
+    async def read(self, folder: str, position: int, kind: type[V]) -> V | None:
+        data = await self.store.get(key := _key(folder, position))
+        return None if data is None else unseal(data, kind, self._name(key))[0]
+
+    async def create(self, folder: str, position: int, value: Value) -> bool:
+        return await self.store.create(_key(folder, position), seal(value).data)
 
     async def _read_on(
         self, folder: str, first: int, kind: type[V]

@@ -13,8 +13,9 @@ Command: TypeAlias = Literal["resume", "retry", "pause", "unpause", "cancel"]
 REFUSED = "model_refused"
 """The kind of failure that every episode would meet, such as a wrong key."""
 STREAK = 16
-"""So many tasks failing at the model, with no score between, are taken for such a fault too."""
+"""So many tasks failing at a server, with no score between, are taken for such a fault too."""
 _MODEL_FAULTS = (REFUSED, "model_rejected", "model_error", "model_bad_reply", "model_timeout")
+_SERVER_FAULTS = (*_MODEL_FAULTS, "environment_rejected")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +117,7 @@ class RunState:
             self.streak.clear()
         # Those that have halted the run once do not count, or bad rows would halt every resume.
         elif result.slot not in self.resumed:
-            kinds = (REFUSED,) if result.round else _MODEL_FAULTS
+            kinds = (REFUSED,) if result.round else _SERVER_FAULTS
             self.streak += [result] * (result.failure.kind in kinds)
 
     def _obey(self, command: Command) -> None:

@@ -14,10 +14,10 @@ from httpx_aiohttp import HttpxAiohttpClient
 from perdure.errors import BadInput, Permanent, Transient, Unavailable
 from perdure.log import log
 from perdure.models.faults import classify
-from perdure.models.url import possible_bases
 from perdure.models.wire import Answer, Api
 from perdure.text import api_key, one_line, parse_json, redact
 from perdure.types import Json
+from perdure.urls import possible_bases
 
 MAX_REPLY = 64 * 1024 * 1024
 _PROBE_SECONDS = 5

@@ -2,11 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+)
 
-from perdure.models.url import check_url
 from perdure.recipe.duration import Duration
 from perdure.types import Value
+from perdure.urls import check_environment_url, check_model_url
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -17,6 +25,7 @@ def _not_a_flag(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+EnvironmentUrl = Annotated[str, AfterValidator(check_environment_url)]
 POOL_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"
 
 
@@ -27,7 +36,12 @@ class Section(Value):
 class EnvironmentSpec(Section):
     type: str
     fields: dict[str, JsonValue] = {}
-    recovery: Literal["replay", "fail"] = "replay"
+    url: EnvironmentUrl | None = None
+    routes: dict[str, EnvironmentUrl] = {}
+    tools: bool = True
+    allowed_agents: Annotated[list[str], Field(min_length=1)] | None = None
+    recovery: Literal["replay", "restart", "fail"] = "replay"
+    max_restarts: Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)] = 3
 
 
 class AgentSpec(Section):
@@ -45,7 +59,7 @@ class Sampling(Section):
 
 class ModelSpec(Section):
     name: str | None = None
-    url: Annotated[str, AfterValidator(check_url)] | None = None
+    url: Annotated[str, AfterValidator(check_model_url)] | None = None
     pool: Annotated[str, Field(pattern=POOL_NAME)] = "default"
     api: Literal["chat", "responses"] = "chat"
     sampling: Sampling = Sampling()
@@ -68,7 +82,7 @@ class Limits(Section):
 class Recipe(Section):
     dataset: str | None = None
     environment: EnvironmentSpec
-    agent: AgentSpec = AgentSpec()
+    agent: AgentSpec = Field(AgentSpec(), validate_default=True)
     model: ModelSpec = ModelSpec()
     limits: Limits = Limits()
     dispatch: Literal["queued", "local"] = "queued"
@@ -76,6 +90,17 @@ class Recipe(Section):
     limit: Count | None = None
     concurrency: Annotated[Count, Field(le=100_000)] = 128
     skip_verification: bool = False
+
+    @field_validator("agent")
+    @classmethod
+    def _allowed(cls, agent: AgentSpec, info: ValidationInfo) -> AgentSpec:
+        allowed = getattr(info.data.get("environment"), "allowed_agents", None)
+        if allowed and agent.type not in allowed:
+            raise ValueError(
+                f"{agent.type!r} is not in environment.allowed_agents. Use {' or '.join(allowed)}, "
+                "or add it to that list"
+            )
+        return agent
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -41,7 +41,8 @@ async def test_a_retry_rebuilds_closed_state_or_fails_but_never_verifies_a_blank
 ):
     add = ("add", {})
     model.script = in_turn(calls(add, add), error(400, "not now"))
-    run = await client.run({"environment": {"type": External, "recovery": recovery}}, [task(0)])
+    environment = {"type": External, "recovery": recovery, "max_restarts": 0}
+    run = await client.run({"environment": environment}, [task(0)])
     assert [outcome.kind async for outcome in run] == ["model_rejected"]
     monkeypatch.setitem(ANSWER, "text", answer)
     model.script = in_turn(None, calls(add), says("done"))
@@ -102,13 +103,15 @@ class Handle(perdure.Environment):
         OUTSIDE.pop(self.name, None)
 
 
-async def test_a_rebuild_that_diverges_closes_what_it_made(client, model):
+async def test_a_rebuild_that_diverges_closes_what_it_made_and_begins_again(client, model):
     model.script = in_turn(calls(("look", {})), error(400, "not now"))
     run = await client.run({"environment": Handle}, [task(0)])
     assert [outcome.kind async for outcome in run] == ["model_rejected"]
+    model.script = in_turn(says("done"))
     await run.retry()
 
-    assert ([outcome.kind async for outcome in run], OUTSIDE) == (["session_lost"], {})
+    [outcome] = [outcome async for outcome in run]
+    assert (outcome.row["perdure"]["restarts"], len(outcome.response.output), OUTSIDE) == (1, 1, {})
 
 
 async def test_what_an_earlier_seed_made_under_no_label_is_reported(client, model):

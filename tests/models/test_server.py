@@ -11,12 +11,12 @@ from perdure.errors import Fault, Permanent, Transient, Unavailable
 from perdure.models import chat
 from perdure.models.faults import classify
 from perdure.models.server import ModelServer
-from perdure.models.url import check_url
+from perdure.urls import check_model_url
 from tests.support.model import error, says
 
 
 async def complete(url):
-    async with aclosing(ModelServer(check_url(url))) as server:
+    async with aclosing(ModelServer(check_model_url(url))) as server:
         await server.check()
         return await server.complete(chat, {"messages": []}, "episode", 1)
 
@@ -36,7 +36,7 @@ async def test_a_url_works_however_it_was_pasted(model, form):
 )
 def test_a_url_that_is_none_or_holds_a_secret_is_refused(url):
     with pytest.raises(ValueError) as refused:
-        check_url(url)
+        check_model_url(url)
     assert "secret" not in str(refused.value)
 
 

@@ -4,10 +4,11 @@ import asyncio
 import inspect
 import json
 import re
-import threading
 from dataclasses import dataclass
 
 from aiohttp import web
+
+from tests.support.served import Served
 
 
 def says(text, finish="stop", **fields):
@@ -95,52 +96,22 @@ def in_turn(*replies):
     return lambda request: replies[sum(m.get("role") == "assistant" for m in request.history)]
 
 
-class ScriptedModel:
+class ScriptedModel(Served):
     """`script` takes a Request and returns a JSON body or an aiohttp response. It may be async."""
 
     def __init__(self, script=follows_the_prompt):
+        super().__init__()
         self.script = script
         self.models = ["scripted"]
         self.requests = []
-        self.port = 0
-        self._runner = None
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}/v1"
 
-    def start(self, port=None):
-        """On the port that it last had, unless told another. 0 is any free one."""
-        self._run(self._start(self.port if port is None else port))
-        return self
-
-    def stop(self):
-        if runner := self._runner:
-            self._runner = None
-            self._run(runner.cleanup())
-
-    def __enter__(self):
-        return self.start()
-
-    def __exit__(self, *_):
-        self.stop()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _run(self, work):
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _start(self, port):
-        app = web.Application(client_max_size=2**28)
-        app.router.add_get("/v1/models", self._list)
-        app.router.add_post("/v1/{route:chat/completions|responses}", self._answer)
-        self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
-        )
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", port, backlog=2048).start()
-        self.port = self._runner.addresses[0][1]
+    def add_routes(self, router):
+        router.add_get("/v1/models", self._list)
+        router.add_post("/v1/{route:chat/completions|responses}", self._answer)
 
     async def _list(self, _):
         return web.json_response({"data": [{"id": name} for name in self.models]})

@@ -1,0 +1,3 @@
+# Any NeMo Gym resources server. Give --environment-url and --dataset.
+environment: {type: gym}
+agent: {type: simple}

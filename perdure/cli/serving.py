@@ -1,0 +1,81 @@
+"""perdure serve."""
+
+import asyncio
+import re
+import resource
+import socket
+from contextlib import aclosing, suppress
+
+from aiohttp import web
+
+from perdure.backend import Backend
+from perdure.cli.terminal import run_until_signal, say, start_logging
+from perdure.environments.gym.routing import urls
+from perdure.errors import BadInput
+from perdure.gym.results import SERVER
+from perdure.journal.store import check_store
+from perdure.planning import check_environment
+from perdure.recipe.resolve import Setting, resolve
+from perdure.recipe.schema import Recipe
+from perdure.serve.app import Options, Routes
+from perdure.serve.episodes import Episodes
+from perdure.workers.connection import Location
+from perdure.workers.monitor import monitored
+
+
+def serve(
+    source: str, settings: list[Setting], options: Options, metrics: str | None, verbose: bool
+) -> None:
+    start_logging(verbose)
+    recipe = resolve(source, [*settings, Setting("repeats", 1, "serve")]).check()
+    check_environment(recipe)
+    for name in (*options.agent_names, *recipe.environment.routes):
+        if name in (SERVER, "head_server") or not re.fullmatch(r"[\w.:/-]+", name):
+            raise BadInput(f"Gym's collector cannot route to an agent named {name!r}. Rename it.")
+    # Each request that waits is an open file.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with _listener(options) as listener:
+        run_until_signal(_serve(recipe, options, listener, metrics))
+
+
+def _listener(options: Options) -> socket.socket:
+    host = options.host.strip("[]") or "127.0.0.1"
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, options.port), family=family, backlog=4096)
+    except (OSError, TypeError) as error:
+        raise BadInput(f"Cannot listen there: {error}. Choose another --port or --host.") from None
+
+
+async def _serve(
+    recipe: Recipe, options: Options, listener: socket.socket, metrics: str | None
+) -> None:
+    async with monitored(metrics), aclosing(Backend(Location.find())) as backend:
+        servers = backend.workers.catalog.servers
+        if not backend.location.address:
+            recipe = await backend.workers.pin_model(recipe, None)
+            await asyncio.gather(*(servers[url].reach() for url in urls(recipe.environment)))
+        await check_store(backend.journal.store)
+        ui_url = (await backend.connection()).ui_url
+        host, port = listener.getsockname()[:2]
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        async with aclosing(Episodes(backend, recipe, options.scope, address)) as episodes:
+            app = Routes(recipe, episodes, servers, options).application()
+            runner = web.AppRunner(
+                app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+            )
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener, backlog=4096).start()
+                say(
+                    *([f"Temporal UI: {ui_url}"] if ui_url else []),
+                    f"For Gym's collector: ++head_server.host={host} ++head_server.port={port}",
+                    f"Serving /run at {address}, in the scope {options.scope!r}. Ctrl-C stops it.",
+                )
+                while True:
+                    await asyncio.sleep(3)
+                    backend.workers.check()
+            finally:
+                await runner.cleanup()

@@ -1,0 +1,1 @@
+"""NeMo Gym's resources servers as environments."""

@@ -1,0 +1,199 @@
+"""A session on a resources server.
+
+Its state is in the server's memory, and a server that has restarted accepts the old cookie with
+none. So a session is trusted only by the process that seeded it, only while the watch on its
+server lasts, and only if every request sent to it was answered.
+"""
+
+import json
+import re
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from perdure.environments.gym import wire
+from perdure.environments.gym.profile import Profile
+from perdure.environments.gym.routing import route
+from perdure.environments.gym.server import PASSING, Answer, GymServer, GymServers
+from perdure.environments.resources import Observed, Session, mistake, unknown_tool
+from perdure.errors import LOST, Permanent, Spent, Transient, Unavailable, Untrusted
+from perdure.gym.rows import PARAMS, params_of
+from perdure.recipe.schema import EnvironmentSpec
+from perdure.types import Json, Response, StepName, ToolCall, Value, Verdict
+
+_CONTROL = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
+_ROUTE = re.compile(r"\w[\w.:-]*")
+
+
+class State(Value):
+    name: str
+    """The server's id for the session, if it takes one."""
+    token: str
+    """Ours. Two attempts at a seed may share a name, but never this."""
+    profile: Profile
+    cookies: dict[str, str]
+    calls: int = 0
+    reward: float = 0
+    last_step: Json = {}
+
+
+class GymResources:
+    tools: tuple[Json, ...] = ()
+    may_prompt, survives_close, tied = True, False, True
+
+    def __init__(self, spec: EnvironmentSpec, servers: GymServers) -> None:
+        self._spec, self._servers = spec, servers
+
+    def check_row(self, row: Json) -> None:
+        route(self._spec, row)
+        if "input" not in params_of(row):
+            raise ValueError(f'a Gym server needs "{PARAMS}": {{"input": ...}}, even if it is []')
+
+    async def seed(self, session: Session) -> Observed:
+        server = self._server(session)
+        life, profile = await server.meet()
+        # A first seed can be found again by its name. A later one must never meet a used session.
+        token = secrets.token_hex(8)
+        name = f"{session.episode}-{token}" if session.position else str(session.episode)
+        answer, profile = await _seed(server, session, profile, name)
+        if not await server.watch.lasted(life):
+            raise _restarted(server)
+        reply = answer.body("environment_error")
+        if profile.stepwise and (reply.get("info") or {}).get("supports_explicit_close") is True:
+            profile = replace(profile, closers=("close",))
+        life.sessions[token] = 0
+        state = State(name=name, token=token, profile=profile, cookies=answer.cookies)
+        by_name = profile.typed and profile.own_seed and session.position > 0
+        return Observed(
+            wire.first_observation(reply),
+            state.model_dump(mode="json"),
+            unlabelled=by_name or bool({"close", "end_session"} & {*profile.closers}),
+            stepwise=profile.stepwise,
+        )
+
+    async def call(self, session: Session, call: ToolCall) -> Observed:
+        state = State(**session.state)
+        if state.profile.stepwise:
+            return await self._step(session, state, json.loads(call.arguments))
+        if refusal := unknown_tool(session, call, _is_a_tool_route):
+            return refusal
+        try:
+            arguments = json.loads(call.arguments)
+        except (ValueError, RecursionError) as error:
+            return mistake(session, f"Invalid tool call arguments: {error!r}")
+        answer, state = await self._send(session, state, call.name, arguments)
+        # Whatever the handler said is the tool's result, even its 500.
+        invalid = answer.status in (404, 422)
+        return Observed(answer.text, state.model_dump(mode="json"), invalid=invalid)
+
+    async def verify(self, session: Session, response: Response) -> Verdict:
+        state = State(**session.state)
+        if state.profile.stepwise:
+            cut_short = not (state.last_step.get("terminated") or state.last_step.get("truncated"))
+            ended = {"terminated": False, "truncated": True} if cut_short else {}
+            return Verdict(state.reward, info=state.last_step | ended)
+        body = wire.verify_request(session, response)
+        if state.profile.stateless:
+            answer = await self._server(session).send("verify", body, state.cookies)
+        else:
+            # Some verifiers clean up, so this is the session's last request, however it goes.
+            answer, _ = await self._send(session, state, "verify", body)
+        return wire.verdict(session, answer.url, answer.body("verifier_error"))
+
+    async def close(self, session: Session) -> None:
+        server = self._server(session)
+        try:
+            await _close(server, session)
+        except Unavailable as down:
+            raise Transient(down.kind, str(down)) from None
+        finally:
+            if server.watch.life and session.state:
+                server.watch.life.sessions.pop(session.state["token"], None)
+
+    def in_doubt(self, session: Session, step: StepName) -> bool:
+        state, life = State(**session.state), self._server(session).watch.life
+        if step == "verify" and state.profile.stateless:
+            return False
+        return not life or life.sessions.get(state.token) != state.calls
+
+    async def _step(self, session: Session, state: State, reply: Json) -> Observed:
+        answer, state = await self._send(session, state, "step", wire.step_request(session, reply))
+        if answer.status == 500:
+            # The action may be what broke it, so the episode is not sampled again unasked.
+            raise Spent("environment_error", str(answer.fault("environment_error")))
+        said = answer.body("environment_error")
+        last = {key: said.get(key) for key in ("terminated", "truncated", "info")}
+        total = state.reward + wire.reward(answer.url, said.get("reward", 0))
+        state = state.model_copy(update={"reward": total, "last_step": last})
+        ending = "completed" if last["terminated"] else "truncated" if last["truncated"] else None
+        turn = () if ending else wire.step_items(said)
+        return Observed(None, state.model_dump(mode="json"), turn=turn, ending=ending)
+
+    async def _send(
+        self, session: Session, state: State, route: str, body: Any
+    ) -> tuple[Answer, State]:
+        server = self._server(session)
+        life = server.watch.life
+        if not life or life.sessions.get(state.token) != state.calls:
+            raise Untrusted(
+                LOST,
+                f"Nobody can vouch for the session on {server.url}: that server has restarted, "
+                "the worker that watched it is gone, or a request to it was cut off.",
+            )
+        life.sessions[state.token] = None
+        try:
+            answer = await server.send(route, body, state.cookies)
+        except Unavailable:
+            life.sessions[state.token] = state.calls
+            if await server.watch.lasted(life):
+                raise
+            raise Untrusted(LOST, str(_restarted(server))) from None
+        except Transient as dropped:
+            raise (dropped if await server.watch.lasted(life) else _restarted(server)) from None
+        if not await server.watch.lasted(life):
+            raise _restarted(server)
+        if answer.status in PASSING:
+            raise answer.fault("verifier_error" if route == "verify" else "environment_error")
+        life.sessions[state.token] = calls = state.calls + 1
+        return answer, state.model_copy(update={"cookies": answer.cookies, "calls": calls})
+
+    def _server(self, session: Session) -> GymServer:
+        try:
+            return self._servers[route(self._spec, session.row)[1]]
+        except ValueError as error:
+            raise Permanent("environment_error", f"The row has no server: {error}.") from None
+
+
+async def _seed(
+    server: GymServer, session: Session, profile: Profile, name: str
+) -> tuple[Answer, Profile]:
+    if profile.typed:
+        answer = await server.send("seed_session", wire.typed_seed(session, name), {})
+        if answer.body("environment_error").get("resources_session_id") == name:
+            return answer, profile
+    # A server that did not echo the id has ignored the task, so its cookie is left behind too.
+    route = "reset" if profile.stepwise else "seed_session"
+    return await server.send(route, session.row, {}), replace(profile, typed=False)
+
+
+async def _close(server: GymServer, session: Session) -> None:
+    if session.state:
+        state = State(**session.state)
+        name, closers, cookies = state.name, state.profile.closers, state.cookies
+    else:
+        # The seed was never recorded, but it may have arrived.
+        typed = (await server.meet())[1].typed
+        name, closers, cookies = str(session.episode), ("close_session",) * typed, {}
+    for closer in closers:
+        body = wire.identity(session, name) if closer == "close_session" else {}
+        answer = await server.send(closer, body, cookies)
+        if answer.status >= 300:
+            raise answer.fault("environment_error")
+
+
+def _is_a_tool_route(name: str) -> bool:
+    return name not in _CONTROL and ".." not in name and bool(_ROUTE.fullmatch(name))
+
+
+def _restarted(server: GymServer) -> Transient:
+    return Transient(LOST, f"{server.url} has stopped or restarted, and its sessions with it.")

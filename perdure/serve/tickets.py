@@ -1,0 +1,46 @@
+"""Which episode a request is for: the one it began before, until that one's reply has gone out."""
+
+from functools import partial
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from perdure.backend import new_id
+from perdure.journal.journal import Journal, patiently
+from perdure.types import Value
+
+
+class Ticket(Value):
+    """Each request's log alternates: a run is begun, then delivered."""
+
+    run: str
+    delivered: bool = False
+
+
+class Claim(NamedTuple):
+    folder: str
+    position: int
+    run: str
+
+
+class Tickets:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._delivered_up_to = LRUCache[str, int](200_000)
+
+    async def claim(self, key: str) -> Claim:
+        return await patiently(partial(self._claim, f".served/{key}"))
+
+    async def deliver(self, claim: Claim) -> None:
+        """Before the reply is sent: a kill in between wastes a sample, but never repeats one."""
+        ticket = Ticket(run=claim.run, delivered=True)
+        await patiently(partial(self._journal.create, claim.folder, claim.position + 1, ticket))
+        self._delivered_up_to[claim.folder] = claim.position + 2
+
+    async def _claim(self, folder: str) -> Claim:
+        position = self._delivered_up_to.get(folder, 0)
+        while await self._journal.read(folder, position + 1, Ticket):
+            position += 2
+        while not (begun := await self._journal.read(folder, position, Ticket)):
+            await self._journal.create(folder, position, Ticket(run=new_id()))
+        return Claim(folder, position, begun.run)

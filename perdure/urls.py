@@ -1,0 +1,32 @@
+"""A server's address, however it was pasted."""
+
+import re
+from urllib.parse import urlsplit
+
+
+def check_model_url(text: str) -> str:
+    keys = " Put the key in OPENAI_API_KEY"
+    return _base(text, "chat/completions|responses|models", "http://127.0.0.1:8000/v1", keys)
+
+
+def check_environment_url(text: str) -> str:
+    routes = r"health|docs|openapi\.json|seed_session|verify"
+    return _base(text, routes, "http://127.0.0.1:8000", " Remove it")
+
+
+def possible_bases(url: str) -> list[str]:
+    """Where a model's API may be, likeliest first: people leave `/v1` off, and some have none."""
+    return [url] if re.search(r"/v\d", urlsplit(url).path) else [f"{url}/v1", url]
+
+
+def _base(text: str, routes: str, example: str, about_secrets: str) -> str:
+    """The URL without one of `routes` or a last slash. Raises ValueError."""
+    text = text.strip()
+    url = urlsplit(text if "://" in text else f"http://{text}")
+    if url.username or url.password or url.query:
+        raise ValueError(
+            f"a URL is stored with the run, so it cannot hold a password or a query.{about_secrets}"
+        )
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in text:
+        raise ValueError(f"{text!r} is not a URL like {example}")
+    return f"{url.scheme}://{url.netloc}{re.sub(f'/({routes})$', '', url.path.rstrip('/'))}"

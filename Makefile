@@ -4,22 +4,29 @@ BIN := .venv/bin
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster soak benchmark lint
+.PHONY: demo test test-slow test-interop test-cluster soak benchmark survey lint
 
 demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 4 --dist worksteal --ignore tests/crash --ignore tests/scale --ignore tests/cluster
+	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale interop cluster)
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/crash tests/scale
+	$(BIN)/pytest -q -n 3 --dist worksteal tests/crash tests/scale
+
+test-interop: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.compare.install gym
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/interop
 
 test-cluster: .venv/dev.stamp
 	$(BIN)/pytest -q tests/cluster
 
 benchmark: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.compare
+
+survey: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.survey
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m tests.crash.soak $(SEED)

@@ -41,3 +41,7 @@ async def _fetch(packages: list[str], prefix: Path) -> None:
     host = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], packages, virtual_packages=host)
     await rattler.install(records, target_prefix=prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    install(sys.argv[1])

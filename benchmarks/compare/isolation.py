@@ -62,7 +62,7 @@ def raise_loopback() -> None:
 def require() -> None:
     up = [name for name, interface in psutil.net_if_stats().items() if "up" in interface.flags]
     if not (entered() and up == ["lo"] and (Path.home() / _RAY_FILE).exists()):
-        sys.exit("A peer runs only in the private namespace of `python -m benchmarks.compare`.")
+        sys.exit("A peer runs only in the private namespace that its benchmark makes.")
 
 
 def _network() -> str:

@@ -1,0 +1,1 @@
+"""Which of NeMo Gym's resources servers run unchanged."""

@@ -34,7 +34,7 @@ def policy(request: Request) -> Any:
 def judge(request: Request) -> Any:
     """It answers in good form, and has no opinion."""
     if "messages" in request.body:
-        return says("No opinion.") | {"object": "chat.completion"}
+        return says("No opinion.")
     text = {"type": "output_text", "text": "No opinion.", "annotations": []}
     message = {"type": "message", "id": "m", "role": "assistant", "content": [text]}
     asked = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
@@ -70,6 +70,8 @@ async def _play(found: Shipped, server: Server, client: perdure.Client) -> Findi
         "dispatch": "local",
         "limit": _ROWS,
     }
+    if group := found.settings.get("num_rollouts_per_prompt"):
+        recipe |= {"limit": 1, "repeats": group}
     try:
         run = await client.run(recipe, found.rows)
         async with asyncio.timeout(150):
@@ -95,7 +97,9 @@ def _why_not(log: str) -> Finding:
     )
     if errors and (missing := re.search(r"No module named '(\w+)", errors[-1])):
         return Finding(MODULE, missing[1])
-    return Finding(NO_START, _tidy(errors[-1] if errors else "It was not listening after 90 s."))
+    return Finding(
+        NO_START, _tidy(errors[-1] if errors else "It exits or hangs before it listens.")
+    )
 
 
 def _tidy(text: str) -> str:

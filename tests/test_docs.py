@@ -56,4 +56,4 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in path.read_text().lower(), heading
+            assert f"#-{heading}\n" in path.read_text().lower().replace(" ", "-"), heading

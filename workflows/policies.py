@@ -49,7 +49,9 @@ def priority(step: StepName, run: str, at: Progress) -> Priority:
 def budget(step: StepName, limits: Limits, used: Progress) -> Budget:
     """The tightest limit on the step. Clean-up is outside the episode's, so it always happens."""
     own = POLICIES[step].limit
-    budgets = [Budget(seconds=getattr(limits, own), limit=own)]
+    # A later seed may have to replay every tool call so far.
+    replay = used.agent_seconds if step == "seed" else 0
+    budgets = [Budget(seconds=getattr(limits, own) + replay, limit=own)]
     if own != "cleanup":
         budgets.append(Budget(seconds=limits.episode - used.seconds, limit="episode"))
     if step in ("model", "tool") and limits.agent:

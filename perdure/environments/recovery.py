@@ -1,5 +1,6 @@
 """What to do when an environment's state is lost: replay its calls, begin again, or give up."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
@@ -43,11 +44,14 @@ def check_tries(episode: Episode, fault: Fault, tries: int) -> None:
 
 
 def check_restart(spec: EnvironmentSpec, episode: Episode, loss: Loss, why: str = "") -> None:
-    """Raises Spent unless the episode may be sampled again."""
+    """Raises Spent unless the episode may be sampled again. A loss at the seed is a retry's."""
+    out_of_time = episode.termination == OUT_OF_TIME or loss.kind == "tool_timeout"
     if spec.recovery == "fail":
         reason = "`environment.recovery: fail` forbids a restart."
     elif loss.step == "verify" and loss.kind != LOST:
         reason = "A verifier's fault earns no second sample, short of `perdure retry`."
+    elif loss.step != "seed" and out_of_time:
+        reason = "A call that ran out of time earns no second sample, short of `perdure retry`."
     elif episode.restarts >= spec.max_restarts * (episode.round + 1):
         reason = "It has had its environment.max_restarts."
     else:
@@ -71,9 +75,11 @@ async def rebuild(resources: Resources, session: Session, records: list[Record])
                 ended_alike = seen.turn is None or seen.ending == record.termination
                 if seen.items(call) != record.items or not ended_alike:
                     raise Diverged(f"{shorten(call.name, 80)}, at step {position},")
-    except (Fault, Diverged):
-        # No record will know of this session, so nobody else can close it.
-        with suppress(Fault):
-            await resources.close(replace(session, state=seen.state))
+    except (Fault, Diverged, asyncio.CancelledError) as error:
+        # No record will know of this session, so nobody else can close it. But once this attempt
+        # is cancelled the next may begin, and a Python environment would share its name.
+        if resources.tied or not isinstance(error, asyncio.CancelledError):
+            with suppress(Fault):
+                await resources.close(replace(session, state=seen.state))
         raise
     return replace(seeded, state=seen.state)

@@ -72,7 +72,7 @@ class Resources(Protocol):
         """Before the run. Raises ValueError, naming the field."""
 
     def in_doubt(self, session: Session, step: StepName) -> bool:
-        """After a fault: whether the step needs state that may not be as its records left it."""
+        """After a fault: whether the step needs state that must now be given up for lost."""
 
     async def seed(self, session: Session) -> Observed: ...
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from temporalio.service import RPCError
 
@@ -26,15 +27,20 @@ class Episodes:
         # The same after a restart, so that the new workers take up all that the old ones left.
         self._caller = f"{address} {self._scope}"
         self._places = asyncio.Semaphore(recipe.concurrency)
+        self._newest = WeakValueDictionary[str, Asked]()
         self._playing: dict[str, asyncio.Task[Outcome]] = {}
 
     async def answer(self, asked: Asked) -> Json:
         """The caller must send this at once. It is cancelled if its client hangs up."""
-        if asked.named:
+        while asked.named:
             claim = await self._tickets.claim(asked.key(self._scope))
+            self._newest[claim.run] = asked
             reply = asked.reply(await self._outcome(claim.run, asked.row))
-            await self._tickets.deliver(claim)
-            return reply
+            # Of two requests, the older may be on a connection that has died without a word.
+            if self._newest.get(claim.run) is not asked:
+                await asyncio.sleep(1)
+            if await self._tickets.deliver(claim):
+                return reply
         try:
             return asked.reply(await self._outcome(run := new_id(), asked.row))
         except asyncio.CancelledError:

@@ -74,7 +74,10 @@ class Asked:
     @classmethod
     def parse(cls, body: Json, check_row: Callable[[Any], Json]) -> Self:
         """Raises ValueError, naming the field."""
-        if isinstance(body.get("episode_id"), dict) and PARAMS not in body:
+        enveloped = (
+            isinstance(body.get("episode_id"), dict) or {"episode_id", "task"} <= body.keys()
+        )
+        if enveloped and PARAMS not in body:
             task = _Typed.model_validate(body).task
             return cls(body, check_row(task.model_dump()), typed=True, named=True)
         ids = _Flat.model_validate(body)

@@ -14,7 +14,8 @@ class Ticket(Value):
     """Each request's log alternates: a run is begun, then delivered."""
 
     run: str
-    delivered: bool = False
+    delivered_by: str | None = None
+    """Tells apart two requests that deliver at once."""
 
 
 class Claim(NamedTuple):
@@ -31,11 +32,18 @@ class Tickets:
     async def claim(self, key: str) -> Claim:
         return await patiently(partial(self._claim, f".served/{key}"))
 
-    async def deliver(self, claim: Claim) -> None:
-        """Before the reply is sent: a kill in between wastes a sample, but never repeats one."""
-        ticket = Ticket(run=claim.run, delivered=True)
-        await patiently(partial(self._journal.create, claim.folder, claim.position + 1, ticket))
+    async def deliver(self, claim: Claim) -> bool:
+        """Whether this caller is the one that may send the reply.
+
+        It comes first: a kill in between wastes a sample, but never repeats one.
+        """
+        ticket, place = (
+            Ticket(run=claim.run, delivered_by=new_id()),
+            (claim.folder, claim.position + 1),
+        )
+        won = await patiently(partial(self._journal.create, *place, ticket))
         self._delivered_up_to[claim.folder] = claim.position + 2
+        return won or ticket == await patiently(partial(self._journal.read, *place, Ticket))
 
     async def _claim(self, folder: str) -> Claim:
         position = self._delivered_up_to.get(folder, 0)

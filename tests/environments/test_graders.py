@@ -78,16 +78,19 @@ def test_a_broken_schema_is_not_held_against_the_model(schema):
     ("kind", "text"),
     [
         ("json", "[" * 100_000),
+        ("json", "[NaN]"),
         (
             "yaml",
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50)),
         ),
         ("xml", '<!DOCTYPE a [<!ENTITY e "x">]><a>&e;</a>'),
     ],
-    ids=["deep", "aliases", "entities"],
+    ids=["deep", "nan", "aliases", "entities"],
 )
 def test_a_reply_that_would_explode_scores_0(kind, text):
-    row = perdure.Task({"schema_str": '{"type": "array"}', "schema_type": kind})
+    row = perdure.Task(
+        {"schema_str": '{"type": "array", "items": {"multipleOf": 0.1}}', "schema_type": kind}
+    )
     verdict = MatchingSchema().verify(row, said(text))
 
     assert (verdict.reward, verdict.mask_sample) == (0, False)

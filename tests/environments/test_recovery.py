@@ -141,6 +141,36 @@ async def test_a_call_cut_off_by_the_agents_limit_does_not_reach_the_verifier(cl
     assert (tally(outcome), outcome.termination) == ((1, 1, 0), "agent_time_limit")
 
 
+@pytest.mark.parametrize("limit", ["agent", "tool"])
+@pytest.mark.parametrize("recovery", ["replay", "restart"])
+async def test_running_out_of_time_earns_no_second_sample(client, model, gym, limit, recovery):
+    gym.after["increment_counter"] = [lambda _: {"success": "at noon"}, hang]
+    model.script = in_turn(calls(*[("increment_counter", {"count": 1})] * 2), says("done"))
+    outcome = await client.episode(
+        gym.recipe(recovery=recovery) | {"limits": {limit: 3}}, gym_task(1)
+    )
+
+    assert ("earns no second sample" in outcome.cause, len(model.requests)) == (True, 1)
+
+
+async def test_a_replay_gets_the_time_that_its_calls_took_and_is_closed_if_cut_off(client, gym):
+    gym.after["increment_counter"] = [
+        lambda _: asyncio.sleep(3),
+        drop,
+        hang,
+        lambda _: asyncio.sleep(3),
+    ]
+    outcome = await client.episode(gym.recipe() | {"limits": {"seed": 2}}, gym_task(1, 2))
+
+    assert (tally(outcome), len(gym.counts), gym.live) == ((1, 1, 0), 3, set())
+
+
+async def test_a_server_is_not_believed_when_it_says_that_it_keeps_nothing(client, model, gym):
+    gym.reverify_mode, model.script = "stateless", restarting(gym, 2)
+
+    assert tally(await client.episode(gym.recipe(), gym_task(1))) == (1, 1, 0)
+
+
 async def test_r12_a_masked_zero_is_not_measured_and_a_judge_is_retried_alone(client, model, gym):
     masked = {"reward": 0, "mask_sample": True, "failure_kind": "provider_unavailable"}
     judge = masked | {"_ng_failure_class": "judge_failed", "failure_reason": "It timed out."}

@@ -119,7 +119,7 @@ async def test_the_same_rewards_and_items_as_gym(real, agent, client, model, nam
     recipe = {"extends": name, "environment": {"url": server.url}}
     for label, reply_to in MODELS.items():
         for row in examples(name, dataset):
-            reply = reply_to(row) | {"object": "chat.completion"}
+            reply = reply_to(row)
             model.script = lambda _, reply=reply: reply
             model.requests.clear()
             ours, theirs = (await client.episode(recipe, row)).row, by_gym(agent, server, row)

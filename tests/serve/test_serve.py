@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import httpx
 import pytest
@@ -102,6 +103,22 @@ def test_a_request_joins_its_episode_only_until_the_reply_is_delivered(shell, mo
     assert (len(model.requests), len(set(episodes))) == (21, 7)
 
 
+def test_two_live_requests_never_get_the_same_sample(shell, model):
+    model.script = gate = Gate()
+    serve, body = Serve(shell, model), task(1) | NAMED
+    with ThreadPoolExecutor() as pool:
+        older = pool.submit(serve.run, body)
+        until(lambda: gate.held)
+        with serve.send(body) as newer:
+            serve.http.get("/health")
+            gate.open()
+            (reply := HTTPResponse(newer)).begin()
+            delivered = json.load(reply)
+
+    assert delivered["perdure"]["episode_id"] != older.result()["perdure"]["episode_id"]
+    assert (delivered["reward"], older.result()["reward"], len(model.requests)) == (1, 1, 6)
+
+
 def test_rows_with_no_id_never_join_and_are_cancelled_when_their_client_leaves(shell, model):
     model.script = gate = Gate()
     serve = Serve(shell, model)
@@ -148,6 +165,7 @@ MALFORMED = [
     (task(1) | {"_ng_rollout_id": "../x"}, "_ng_rollout_id"),
     (typed(task(1), attempt=-1), "episode_id.attempt"),
     ({"episode_id": {"rollout_id": "a"}}, "task"),
+    ({"episode_id": "x", "task": {}}, "episode_id"),
     ([], ""),
 ]
 

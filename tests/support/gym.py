@@ -31,7 +31,7 @@ class StandIn(Served):
         super().__init__()
         self.typed, self.echoes = typed, echoes
         self.counts, self.live, self.log = defaultdict(int), set(), []
-        self.after = defaultdict(list)
+        self.after, self.reverify_mode = defaultdict(list), "unknown"
 
     @property
     def url(self):
@@ -49,10 +49,12 @@ class StandIn(Served):
         return [(session, body) for name, session, body in self.log if name == route]
 
     def add_routes(self, router):
-        router.add_get("/{route:health|openapi.json}", self._describe)
+        router.add_get("/{route:health|openapi.json|reverify_mode}", self._describe)
         router.add_post("/{route}", self._answer)
 
-    async def _describe(self, _):
+    async def _describe(self, request):
+        if request.path == "/reverify_mode":
+            return web.json_response(self.reverify_mode)
         schema = "#/ResourcesSeedSessionRequest" if self.typed else "#/Own"
         seed = {"post": {"requestBody": schema}}
         return web.json_response(

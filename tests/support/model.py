@@ -36,9 +36,12 @@ def error(status, message, **headers):
 def _completion(message, finish):
     return {
         "id": "chat",
+        "object": "chat.completion",
         "model": "scripted",
         "created": 1,
-        "choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish}],
+        "choices": [
+            {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish}
+        ],
         "usage": {"prompt_tokens": 10, "completion_tokens": 3, "total_tokens": 13},
     }
 

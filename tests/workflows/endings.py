@@ -15,9 +15,9 @@ from pathlib import Path
 
 import perdure
 from perdure.environments.counter import Counter
+from tests.support.gym import StandIn, drop, gym_task
 from tests.support.history import eventually
 from tests.support.model import ScriptedModel, calls, error, follows_the_prompt, says, stall_after
-from tests.support.tasks import task
 
 HISTORIES = Path(__file__).parent / "histories"
 
@@ -53,7 +53,7 @@ class Ending:
     async def play(self, client, model):
         """The run's id, and its one outcome."""
         model.script, model.requests = self.script, []
-        run = await client.run({"environment": "counter"} | self.recipe, [task(1)])
+        run = await client.run({"environment": "counter"} | self.recipe, [gym_task(1)])
         temporal = (await client._backend.connection()).client
         episode = temporal.get_workflow_handle(f"{run.id}.0.0")
         if self.meddle:
@@ -73,6 +73,16 @@ class Ending:
                 await run.retry()
         [outcome] = [outcome async for outcome in run]
         return run.id, outcome
+
+
+@dataclass
+class Lost(Ending):
+    """On a Gym server that drops the tool call and then the verify."""
+
+    async def play(self, client, model):
+        with StandIn() as gym:
+            gym.after |= {"increment_counter": [drop], "verify": [drop]}
+            return await Ending("", self.recipe | gym.recipe()).play(client, model)
 
 
 async def slowly(request):
@@ -95,6 +105,7 @@ ENDINGS = {
     "left-open": Ending("completed", faulty("close")),
     "paused": Ending("completed", script=slowly, meddle="pause"),
     "retried": Ending("completed", script=rejected, meddle="retry"),
+    "rebuilt": Lost("completed"),
     "unexecuted": Ending("unexecuted_tool_calls", {"agent": {"execute_tools": False}}),
     "reasoning-only": Ending("incomplete_reasoning", script=lambda _: says(None, reasoning="r")),
     "turn-limit": Ending("max_turns", {"agent": {"max_turns": 2}}, endless),

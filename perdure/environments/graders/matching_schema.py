@@ -58,7 +58,7 @@ def _judge(row: _Row, response: Response) -> None:
             raise _Miss("validation_error", f"{first.json_path}: {first.message}")
     except Unresolvable as error:
         raise _Miss("schema_error", error) from None
-    except (RecursionError, TypeError, OverflowError) as error:
+    except (RecursionError, TypeError, ValueError, OverflowError) as error:
         raise _Miss("validation_error", error) from None
 
 

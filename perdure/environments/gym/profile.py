@@ -6,6 +6,8 @@ from typing import Self
 
 from perdure.types import Json
 
+_CLOSERS = ("close_session", "end_session", "close")
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -17,7 +19,7 @@ class Profile:
     """False for Gym's default handler, which keeps nothing."""
     closers: tuple[str, ...] = ("close_session",)
     stateless: bool = False
-    """Its verifier needs no session."""
+    """It says that its verifier needs no session."""
 
     @classmethod
     def of(cls, routes: Json, stateless: bool) -> Self | None:
@@ -27,9 +29,9 @@ class Profile:
             return cls(
                 typed="/ResourcesSeedSessionRequest" in body,
                 own_seed="/BaseSeedSessionRequest" not in body,
-                closers=tuple(r for r in ("end_session", "close_session") if f"/{r}" in routes),
+                closers=tuple(r for r in _CLOSERS if f"/{r}" in routes),
                 stateless=stateless,
             )
         if {"/reset", "/step"} <= routes.keys():
-            return cls(stepwise=True, closers=(), stateless=True)
+            return cls(stepwise=True, closers=())
         return None

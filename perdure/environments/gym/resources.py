@@ -36,6 +36,12 @@ class State(Value):
     reward: float = 0
     last_step: Json = {}
 
+    @property
+    def verify_needs_it(self) -> bool:
+        """Some servers that keep state say that they do not, so their word alone is not enough."""
+        untouched = self.profile.stateless and not (self.profile.own_seed or self.calls)
+        return not (self.profile.stepwise or untouched)
+
 
 class GymResources:
     tools: tuple[Json, ...] = ()
@@ -93,11 +99,11 @@ class GymResources:
             ended = {"terminated": False, "truncated": True} if cut_short else {}
             return Verdict(state.reward, info=state.last_step | ended)
         body = wire.verify_request(session, response)
-        if state.profile.stateless:
-            answer = await self._server(session).send("verify", body, state.cookies)
-        else:
+        if state.verify_needs_it:
             # Some verifiers clean up, so this is the session's last request, however it goes.
             answer, _ = await self._send(session, state, "verify", body)
+        else:
+            answer = await self._server(session).send("verify", body, state.cookies)
         return wire.verdict(session, answer.url, answer.body("verifier_error"))
 
     async def close(self, session: Session) -> None:
@@ -112,9 +118,12 @@ class GymResources:
 
     def in_doubt(self, session: Session, step: StepName) -> bool:
         state, life = State(**session.state), self._server(session).watch.life
-        if step == "verify" and state.profile.stateless:
+        held = life and life.sessions.get(state.token) == state.calls
+        if held or (step == "verify" and not state.verify_needs_it):
             return False
-        return not life or life.sessions.get(state.token) != state.calls
+        if life:
+            life.sessions.pop(state.token, None)
+        return True
 
     async def _step(self, session: Session, state: State, reply: Json) -> Observed:
         answer, state = await self._send(session, state, "step", wire.step_request(session, reply))

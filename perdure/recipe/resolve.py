@@ -162,5 +162,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} holds keys ({', '.join(section.model_fields)}), not {got}."
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}."
+    if error["input"] is None:
+        return f"{key} has no value. Give it one, or remove it."
     cure = " Put it in quotes." if error["type"] == "string_type" else ""
     return f"{key} {error['msg'].removeprefix('Input ').removeprefix('String ')}, not {got}.{cure}"

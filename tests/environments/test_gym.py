@@ -109,6 +109,7 @@ async def test_a_reward_that_is_no_number_is_a_failure(client, gym, reward):
 async def test_bad_input_is_refused_before_anything_starts(client, model, gym):
     routed = {"type": "gym", "routes": {"sums": gym.url}}
     for environment, row, message in [
+        ({"type": "gym", "routes": {"sums": None}}, gym_task(1), "routes.sums has no value"),
         ({"type": "gym"}, gym_task(1), "--environment-url"),
         ({"type": "counter", "url": gym.url}, gym_task(1), "its type is counter"),
         ({"type": "gym", "url": "http://me:pw@127.0.0.1"}, gym_task(1), "cannot hold a password"),

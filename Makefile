@@ -10,10 +10,10 @@ demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale interop cluster)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale workers interop cluster)
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --dist worksteal tests/crash tests/scale
+	$(BIN)/pytest -q -n 3 --dist worksteal tests/crash tests/scale tests/workers
 
 test-interop: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.compare.install gym

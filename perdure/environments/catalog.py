@@ -80,9 +80,9 @@ class Catalog:
         return name in SHIPPED or (name.rpartition(":")[2], digest) in self._classes
 
     def resources(self, spec: EnvironmentSpec, digest: str | None) -> Resources:
-        key = (spec.model_dump_json(), digest)
         if spec.type == GYM:
             return GymResources(spec, self.servers)
+        key = (spec.model_dump_json(), digest)
         if key not in self._resources:
             self._resources[key] = InProcess(self._class(spec.type, digest), spec.fields)
         return self._resources[key]

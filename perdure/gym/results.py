@@ -41,9 +41,7 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
         "model": episode.details.get("model") or model.name or "",
         "output": with_tokens(episode.items, episode.tokens, sending=False),
         "usage": episode.usage,
-        "parallel_tool_calls": params.get("parallel_tool_calls", True),
-        "tool_choice": params.get("tool_choice", "auto"),
-        "tools": list(episode.tools or ()),
+        **tool_fields(params, episode.tools or ()),
         **sampling(model, params),
     }
     if why := _NO_ANSWER.get(episode.termination or ""):
@@ -55,6 +53,15 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
     elif episode.termination in _NO_LAST_REPLY:
         response["status"] = "incomplete"
     return response
+
+
+def tool_fields(params: Json, tools: tuple[Json, ...]) -> Json:
+    """What a response repeats of its request. Gym refuses one without them."""
+    return {
+        "parallel_tool_calls": params.get("parallel_tool_calls", True),
+        "tool_choice": params.get("tool_choice", "auto"),
+        "tools": list(tools),
+    }
 
 
 def input_row(plan: Plan, row: Row, repeat: int) -> Json:

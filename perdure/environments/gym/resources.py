@@ -15,6 +15,7 @@ from perdure.environments.gym import wire
 from perdure.environments.gym.profile import Profile
 from perdure.environments.gym.routing import route
 from perdure.environments.gym.server import PASSING, Answer, GymServer, GymServers
+from perdure.environments.gym.watch import Life
 from perdure.environments.resources import Observed, Session, mistake, unknown_tool
 from perdure.errors import LOST, Permanent, Spent, Transient, Unavailable, Untrusted
 from perdure.gym.rows import PARAMS, params_of
@@ -41,6 +42,10 @@ class State(Value):
         """Some servers that keep state say that they do not, so their word alone is not enough."""
         untouched = self.profile.stateless and not (self.profile.own_seed or self.calls)
         return not (self.profile.stepwise or untouched)
+
+    def trusted_in(self, life: Life) -> bool:
+        """Whether that process has the session, with just the calls that are on record."""
+        return life.sessions.get(self.token) == self.calls
 
 
 class GymResources:
@@ -118,8 +123,7 @@ class GymResources:
 
     def in_doubt(self, session: Session, step: StepName) -> bool:
         state, life = State(**session.state), self._server(session).watch.life
-        held = life and life.sessions.get(state.token) == state.calls
-        if held or (step == "verify" and not state.verify_needs_it):
+        if (life and state.trusted_in(life)) or (step == "verify" and not state.verify_needs_it):
             return False
         if life:
             life.sessions.pop(state.token, None)
@@ -143,7 +147,7 @@ class GymResources:
     ) -> tuple[Answer, State]:
         server = self._server(session)
         life = server.watch.life
-        if not life or life.sessions.get(state.token) != state.calls:
+        if not (life and state.trusted_in(life)):
             raise Untrusted(
                 LOST,
                 f"Nobody can vouch for the session on {server.url}: that server has restarted, "

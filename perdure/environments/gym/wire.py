@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure.environments.resources import Content, Session
 from perdure.errors import Permanent, Transient
+from perdure.gym.results import tool_fields
 from perdure.gym.rows import PARAMS, params_of, prompt_of
 from perdure.items import user_message
 from perdure.journal.tokens import FIELDS
@@ -64,13 +65,7 @@ def reward(url: str, given: Any) -> float:
 
 
 def step_request(session: Session, reply: Json) -> Json:
-    params = params_of(session.row)
-    asked = {
-        "object": "response",
-        "parallel_tool_calls": params.get("parallel_tool_calls", True),
-        "tool_choice": params.get("tool_choice", "auto"),
-        "tools": list(session.tools),
-    }
+    asked = {"object": "response", **tool_fields(params_of(session.row), session.tools)}
     return session.row | {"response": reply | asked}
 
 

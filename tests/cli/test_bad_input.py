@@ -1,5 +1,6 @@
 """Each mistake gets exit status 2 and one message, before any call and with nothing written."""
 
+import socket
 import subprocess
 import sys
 
@@ -67,10 +68,12 @@ def test_a_model_that_does_not_answer_is_named_by_its_url(alone, model):
     assert tree(alone.folder) == {}
 
 
-def test_a_temporal_that_does_not_answer_is_named_by_its_address(alone, model):
-    model.stop()
-    address = f"127.0.0.1:{model.port}"
-    said = alone.run("run", "counter", "--output", "out", status=2, TEMPORAL_ADDRESS=address)
+def test_a_temporal_that_does_not_answer_is_named_by_its_address(alone):
+    # Held, so that no other test's server gets the port while the command waits.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        said = alone.run("run", "counter", "--output", "out", status=2, TEMPORAL_ADDRESS=address)
 
     assert f"Temporal at {address} does not answer" in said
     assert tree(alone.folder) == {}

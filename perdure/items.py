@@ -2,6 +2,9 @@
 
 from typing import Any
 
+ECHO = "_echo"
+"""On the last item of a reply that is being sent back: fields for that reply's message."""
+
 
 def user_message(content: str | list[dict[str, Any]]) -> dict[str, Any]:
     return {"type": "message", "role": "user", "content": content}

@@ -1,6 +1,7 @@
 """An episode as its verifier, its caller and NeMo Gym's files see it."""
 
 import math
+from collections import Counter
 from copy import deepcopy
 
 from perdure.journal.episode import Episode
@@ -131,6 +132,9 @@ def result_of(row: Row, episode: Episode, round: int) -> Result:
         masked=bool(verdict and verdict.mask_sample),
         failure=episode.failure,
         left_open=bool(episode.left_open),
+        rebuilds=episode.rebuilds,
+        restarts=episode.restarts,
+        tool_errors=dict(Counter(episode.tool_errors)),
         numbers=numbers | {k: usage[k] for k in _TOKENS if k in usage} | {"turns": episode.turns},
     )
 

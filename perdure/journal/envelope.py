@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from perdure.errors import BadInput, DamagedJournal
 from perdure.types import Value
 
-FORMAT = 1
+FORMAT = 2
 V = TypeVar("V", bound=Value)
 
 

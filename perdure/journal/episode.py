@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from perdure.items import by_model
+from perdure.items import ECHO, by_model
 from perdure.journal.delta import patched
 from perdure.journal.record import (
     AGENTS_TURN,
@@ -14,7 +14,7 @@ from perdure.journal.record import (
     Record,
     Reply,
 )
-from perdure.journal.tokens import Tokens
+from perdure.journal.tokens import Tokens, with_tokens
 from perdure.types import EpisodeId, Failure, Json, StepName, ToolCall, Verdict, Version
 
 
@@ -46,6 +46,8 @@ class Episode:
     details: Json = field(default_factory=dict)
     usage: Json | None = None
     reasoning_field: str | None = None
+    echoes: tuple[tuple[int, Json], ...] = ()
+    """What else each reply has to go back to its server with, by the index of its last item."""
     tokens: tuple[tuple[int, Tokens], ...] = ()
     """Each call's token ids, with the index of its last item."""
     token_sequence: tuple[int, ...] = ()
@@ -79,6 +81,7 @@ class Episode:
     failure: Failure | None = None
     earlier_failures: tuple[Failure, ...] = ()
     left_open: tuple[str, ...] = ()
+    tool_errors: tuple[str, ...] = ()
     turns: int = 0
     retries: int = 0
     rebuilds: int = 0
@@ -112,6 +115,13 @@ class Episode:
     def regraded(self) -> bool:
         return self.branch is not None and self.branch.turn is None
 
+    def history(self) -> list[Json]:
+        """The items, as the next request sends them back."""
+        items = with_tokens(self.items, self.tokens, sending=True)
+        for index, echo in self.echoes:
+            items[index] = items[index] | {ECHO: echo}
+        return items
+
     def after(self, record: Record, digest: str, size: int) -> Self:
         was = self._reopened() if self.ended else self
         was = was._begun_again() if record.restarted else was
@@ -142,6 +152,7 @@ class Episode:
             logs=record.logs or was.logs,
             failure=failure,
             left_open=was.left_open + ((record.left_open,) if record.left_open else ()),
+            tool_errors=was.tool_errors + ((record.tool_error,) if record.tool_error else ()),
             retries=was.retries + record.retries + in_vain,
             rebuilds=was.rebuilds + record.rebuilt,
             seconds=was.seconds + seconds,
@@ -203,8 +214,10 @@ class Episode:
 
     def _with_reply(self, reply: Reply, added: tuple[Json, ...]) -> Self:
         items = max((n for n, item in enumerate(added, 1) if by_model(item)), default=0)
+        echoes = ((len(self.items) + items - 1, reply.echo),) if reply.echo and items else ()
         return replace(
             self._with_tokens(reply.tokens, items) if reply.tokens and items else self,
+            echoes=self.echoes + echoes,
             turns=self.turns + 1,
             policy_versions=(*self.policy_versions, reply.policy_version),
             details=reply.details,

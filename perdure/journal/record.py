@@ -15,6 +15,10 @@ class Reply(Value):
     """The same in the Responses API's terms: id, model, status, usage."""
     reasoning_field: str | None = None
     """Where a Chat Completions server put its reasoning, and so expects it back."""
+    echo: Json | None = None
+    """The fields of a Chat Completions message that its items cannot give back as they came."""
+    ending: str | None = None
+    """Why the reply is no finished answer, such as a cut-off, a filter or a refusal."""
     tokens: Tokens | None = None
     policy_version: Version | None = None
 
@@ -91,6 +95,8 @@ class Record(Value):
     items: tuple[Json, ...] = ()
     result: str | None = None
     """If the agent reworded a tool's result: a digest of the result itself, to check a replay."""
+    tool_error: str | None = None
+    """The kind of mistake that the agent made in this tool call, if it made one."""
     environment: Json | None = None
     """A delta on the environment's state."""
     agent: Json | None = None

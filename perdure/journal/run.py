@@ -12,10 +12,16 @@ Command: TypeAlias = Literal["resume", "retry", "pause", "unpause", "cancel"]
 
 REFUSED = "model_refused"
 """The kind of failure that every episode would meet, such as a wrong key."""
+IGNORED = "model_ignored_request"
+FORBIDDEN = "model_forbidden"
+_LIKELY_EVERYWHERE = (IGNORED, FORBIDDEN)
+"""Kinds of failure that are mostly the whole run's, though one task alone can bring them about."""
+FEW = 3
+"""So many tasks with one of those, and no score between, halt the run."""
 STREAK = 16
 """So many tasks failing at a server, with no score between, are taken for such a fault too."""
 _MODEL_FAULTS = (REFUSED, "model_rejected", "model_error", "model_bad_reply", "model_timeout")
-_SERVER_FAULTS = (*_MODEL_FAULTS, "environment_rejected")
+_SERVER_FAULTS = (*_MODEL_FAULTS, *_LIKELY_EVERYWHERE, "environment_rejected")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +37,9 @@ class Result:
     masked: bool = False
     failure: Failure | None = None
     left_open: bool = False
+    rebuilds: int = 0
+    restarts: int = 0
+    tool_errors: dict[str, int] = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)
 
 
@@ -89,8 +98,12 @@ class RunState:
         """A fault that seems to hit every episode. None start until one in flight disproves it."""
         failures = [result.failure for result in self.streak if result.failure]
         refusal = next((failure for failure in failures if failure.kind == REFUSED), None)
-        widespread = len({result.slot[0] for result in self.streak}) >= STREAK
-        return refusal or (failures[-1] if widespread else None)
+        if refusal:
+            return refusal
+        likely = [result for result in self.streak if result.termination in _LIKELY_EVERYWHERE]
+        if _tasks(likely) >= min(FEW, self.plan.tasks):
+            return likely[-1].failure
+        return failures[-1] if _tasks(self.streak) >= STREAK else None
 
     @property
     def over(self) -> bool:
@@ -145,3 +158,7 @@ class RunState:
             case "cancel":
                 self.cancelled, self.paused = True, False
                 self.cancelling, self.requeued = set(self.running), {}
+
+
+def _tasks(results: list[Result]) -> int:
+    return len({result.slot[0] for result in results})

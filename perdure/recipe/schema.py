@@ -8,11 +8,12 @@ from perdure.recipe.agent import AgentSpec
 from perdure.recipe.desktop import DESKTOP, DesktopSpec
 from perdure.recipe.duration import Duration
 from perdure.recipe.sandboxes import Pools
-from perdure.recipe.section import Count, Number, Section, Variable, Whole, Words, listed
+from perdure.recipe.section import Count, Number, Section, Variable, Whole, Word, Words, listed
 from perdure.types import Version
 from perdure.urls import check_environment_url, check_model_url
 
 EnvironmentUrl = Annotated[str, AfterValidator(check_environment_url)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 POOL_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"
 
 
@@ -26,6 +27,7 @@ class EnvironmentSpec(Section):
     recovery: Literal["replay", "restart", "fail"] = "replay"
     max_restarts: Whole = 3
     pass_env: Annotated[list[Variable], listed] = []
+    reward_key: Word | None = None
 
     @property
     def fixed_desktop(self) -> str | None:
@@ -48,6 +50,10 @@ class ModelSpec(Section):
     override: Sampling = Sampling()
     """Beats a row's own values. The sampling flags land here."""
     extra_body: dict[str, JsonValue] = {}
+    stream: bool | None = None
+    """By default a call streams over HTTPS, and once a proxy has cut one that did not."""
+    key_variable: Variable | None = None
+    headers: dict[HeaderName, Word] = {}
     policy_version: Version | None = None
     """Until an unpause gives another."""
 

@@ -40,7 +40,7 @@ MISTAKES = {
     "bad flag": ({}, ("--repeats", 0), "--repeats: repeats should be greater than or equal to 1"),
     "foreign rollouts": ({"out/rollouts.jsonl": "{}\n"}, (), "from another run"),
     "foreign run file": ({"out/run.json": "{}\n"}, (), "is not Perdure's"),
-    "newer run file": ({"out/run.json": '{"format": 2}'}, (), "is in format 2"),
+    "newer run file": ({"out/run.json": '{"format": 99}'}, (), "is in format 99"),
     "output is a file": ({"out": ""}, (), "out is a file"),
     "detach alone": ({}, ("--detach",), "Set TEMPORAL_ADDRESS"),
 }

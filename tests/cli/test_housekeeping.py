@@ -19,7 +19,7 @@ def test_only_a_run_that_is_known_to_be_over_is_deleted(alone, model):
     )
     assert "is not over" in alone.run("delete", id, status=2)
     (plan := journal / id / "plans/000000").write_text(
-        plan.read_text().replace('"format": 1', '"format": 99')
+        plan.read_text().replace('"format": 2', '"format": 99')
     )
     assert "Upgrade Perdure" in alone.run("delete", id, status=2) and plan.exists()
 

@@ -43,7 +43,7 @@ async def test_a_record_is_synced_before_it_is_named_and_its_name_after(tmp_path
         (lambda data: data.replace(b'"n":0', b'"n":1'), DamagedJournal),
         (lambda data: data[:-5], DamagedJournal),
         (lambda data: b"", DamagedJournal),
-        (lambda data: data.replace(b'"format": 1', b'"format": 2'), NewerFormat),
+        (lambda data: data.replace(b'"format": 2', b'"format": 99'), NewerFormat),
     ],
 )
 async def test_a_changed_or_newer_record_is_refused_by_name(tmp_path, damage, error):

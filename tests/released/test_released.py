@@ -10,14 +10,14 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 
 import perdure
-from perdure.journal.envelope import FORMAT
 from perdure.workers.episodes import WORKFLOWS
 from tests.support.processes import lines
 
+RELEASED = (1,)
 FINISHED = ("mixed", "fork", "rescored", "gateway", "desktop")
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=RELEASED)
 def stored(request, alone):
     with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.gz")) as archive:
         archive.extractall(alone.folder, filter="data")

@@ -55,5 +55,5 @@ async def test_each_ending_with_the_workflow_cache_off(client, model, monkeypatc
 
 
 def test_a_task_in_a_newer_format_is_refused():
-    with pytest.raises(BadInput, match="is in format 2, and this Perdure reads up to 1"):
-        Job.model_validate_json('{"format": 2}')
+    with pytest.raises(BadInput, match="is in format 99, and this Perdure reads up to 2"):
+        Job.model_validate_json('{"format": 99}')

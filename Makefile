@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-terminal test test-slow test-interop test-cluster test-sandboxes test-osworld soak benchmark survey lint
+.PHONY: demo demo-terminal test test-slow test-interop test-cluster test-sandboxes test-outside test-servers test-osworld soak benchmark survey lint
 
 demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
@@ -13,7 +13,7 @@ demo-terminal: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo terminal
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale workers interop cluster sandboxes osworld)
+	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale workers interop cluster sandboxes osworld servers)
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -n 3 --dist worksteal tests/crash tests/scale tests/workers
@@ -30,7 +30,13 @@ test-sandboxes: .venv/dev.stamp
 	$(BIN)/python -m tests.sandboxes.desktop_image
 	$(BIN)/pytest -q -n 3 --dist worksteal tests/sandboxes
 
-# Not in CI: OSWorld's package takes gigabytes.
+# Not in CI: these take gigabytes.
+test-outside: test-servers test-osworld
+
+test-servers: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.compare.install servers
+	$(BIN)/python -m tests.servers
+
 test-osworld: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.compare.install gym osworld
 	$(BIN)/python -m tests.sandboxes.desktop_image

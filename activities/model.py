@@ -15,11 +15,14 @@ from perdure.journal.journal import Journal
 from perdure.journal.record import Record
 from perdure.journal.run import REFUSED
 from perdure.messages import Progress, Step
-from perdure.models.faults import OVERFLOW, UNPARSEABLE
-from perdure.models.request import APIS, body_for
+from perdure.models.audit import Auditor, Truncated
+from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE
+from perdure.models.request import APIS, body_for, seeded
 from perdure.models.server import ModelServer
+from perdure.models.wire import Answer, Api
 from perdure.recipe.desktop import DESKTOP
 from perdure.text import parse_json
+from perdure.types import Json
 
 _HUNG = 600
 """Seconds without any answer after which a server that used to answer is taken to have hung."""
@@ -33,6 +36,7 @@ _ABOUT_ARGUMENTS = {
 class ModelStep:
     def __init__(self, journal: Journal, server: ModelServer) -> None:
         self.journal, self._server = journal, server
+        self._auditor = Auditor(server)
 
     @activity.defn(name="model")
     async def call(self, step: Step) -> Progress:
@@ -73,9 +77,9 @@ class ModelStep:
         with _bad_request():
             body = body_for(model, request, episode.reasoning_field)
         try:
-            items, reply = await self._server.complete(
-                APIS[model.api], body, episode.id, episode.turns + 1
-            )
+            answer = await self._complete(context, APIS[model.api], body, episode.turns + 1)
+            if not isinstance(context.agent, Shortens):
+                self._auditor.check_growth(episode, answer)
         except Fault as fault:
             arguments = [call.arguments for call in episode.calls]
             if ending := _agents_doing(fault, episode.turns, arguments):
@@ -83,7 +87,7 @@ class ModelStep:
                     return context.record(**vars(agent.shorten(episode)))
                 return context.record(termination=ending)
             raise
-        reply = reply.since(episode.token_sequence)
+        items, reply = answer.items, answer.reply.since(episode.token_sequence)
         return context.record(**vars(context.agent.read(episode, items, reply)), reply=reply)
 
     async def _relay(self, context: Context) -> Record:
@@ -95,7 +99,7 @@ class ModelStep:
         with _bad_request():
             api, body = relay.outward(recipe, context.row, asked.api, request)
         try:
-            answer = await self._server.complete(api, body, id, number + 1)
+            answer = await self._complete(context, api, body, number + 1)
         except Fault as fault:
             arguments = transcript.last_arguments(request)
             if ending := _agents_doing(fault, asked.earlier, arguments):
@@ -105,6 +109,22 @@ class ModelStep:
                 raise Permanent("model_rejected", str(fault)) from None
             raise
         return context.record(items=answer.items, reply=answer.reply)
+
+    async def _complete(self, context: Context, api: Api, body: Json, turn: int) -> Answer:
+        id, model = context.episode.id, context.plan.recipe.model
+        body = seeded(body, _repeat(context))
+        answer = await self._server.complete(api, body, id, turn, model)
+        return await self._auditor.checked(api, body, answer)
+
+
+def _repeat(context: Context) -> int:
+    """Which of its task's samples this is. A collector sends each as an episode of its own."""
+    plan = context.plan
+    if plan.episodes > 1:
+        # Not the rollout's index, which moves when a run is given more repeats.
+        return context.stored.copy_number << 32 | context.episode.id.repeat
+    given = context.row.get("_ng_rollout_index")
+    return given if isinstance(given, int) and "seed" in plan.recipe.model.extra_body else 0
 
 
 @contextmanager
@@ -117,8 +137,12 @@ def _bad_request() -> Iterator[None]:
 
 def _agents_doing(fault: Fault, earlier_calls: int, arguments: list[str]) -> str | None:
     """A refusal of what the agent itself wrote ends its turn, and earns it no second sample."""
-    if fault.kind == UNPARSEABLE or (fault.kind == OVERFLOW and earlier_calls):
+    if isinstance(fault, Truncated) and earlier_calls:
+        return OVERFLOW
+    if fault.kind == UNPARSEABLE or (fault.kind in (OVERFLOW, FILTERED) and earlier_calls):
         return fault.kind
+    if fault.kind == FILTERED and re.search(r"\boutput\b", fault.said, re.IGNORECASE):
+        return FILTERED
     blames = fault.kind in _ABOUT_ARGUMENTS and _ABOUT_ARGUMENTS[fault.kind].search(fault.said)
     # Only the last turn's calls: the server has already accepted the earlier ones.
     if blames and not all(map(_is_object, arguments)):

@@ -17,7 +17,8 @@ from perdure.text import count, one_line
 from perdure.types import Json
 
 _FREE = re.compile(
-    r"dataset|tasks|concurrency|dispatch|repeats|limit|model\.url|agent\.prompt|limits\.machine"
+    r"dataset|tasks|concurrency|dispatch|repeats|limit|agent\.prompt|limits\.machine"
+    r"|model\.(url|stream|key_variable|headers\..*)"
     r"|agent\.(url|gateway|gateway_url)|desktop\.build"
     r"|environment\.(url|routes\..*|recovery|max_restarts|pass_env)"
     r"|sandboxes\.\w+\.(url|sandbox_url|domain|key_variable|expiry)",

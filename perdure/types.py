@@ -102,8 +102,8 @@ class Response(_ReadOnly):
     @property
     def text(self) -> str:
         """The last thing the model said, or "" if it said nothing."""
-        said = (item["content"] for item in reversed(self._fields["output"]) if _is_answer(item))
-        return text_of(next(said, ""))
+        said = (text_of(i["content"]) for i in reversed(self._fields["output"]) if _is_answer(i))
+        return next((text for text in said if text.strip()), "")
 
     @property
     def tool_calls(self) -> list[ToolCall]:

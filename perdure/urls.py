@@ -1,12 +1,20 @@
 """A server's address, however it was pasted."""
 
 import re
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+_LOOPBACK = ("127.0.0.0/8", "::1")
 
 
 def check_model_url(text: str) -> str:
-    keys = " Put the key in OPENAI_API_KEY"
-    return _base(text, "chat/completions|responses|models", "http://127.0.0.1:8000/v1", keys)
+    keys = " Put the key in OPENAI_API_KEY. Only Azure's ?api-version may stay"
+    azure = re.fullmatch(r"([^?]*)(\?api-version=[\w.-]+)", text.strip())
+    text, version = azure.groups() if azure else (text, "")
+    routes = "chat/completions|responses|models"
+    return _base(text, routes, "http://127.0.0.1:8000/v1", keys) + version
 
 
 def check_environment_url(text: str) -> str:
@@ -40,7 +48,24 @@ def check_address(text: str) -> str:
 
 def possible_bases(url: str) -> list[str]:
     """Where a model's API may be, likeliest first: people leave `/v1` off, and some have none."""
-    return [url] if re.search(r"/v\d", urlsplit(url).path) else [f"{url}/v1", url]
+    base, query, _ = url.partition("?")
+    return [base] if query or re.search(r"/v\d", urlsplit(url).path) else [f"{url}/v1", url]
+
+
+def proxy_for(url: str) -> str | None:
+    """By the usual variables. Unlike httpx, this obeys a range of addresses in `no_proxy`."""
+    parts, proxies = urlsplit(url), getproxies()
+    if proxy_bypass(parts.netloc):
+        return None
+    # A proxy has another loopback than ours, and would only get to read the key.
+    own = _LOOPBACK if parts.scheme == "http" else ()
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname or ""
+    for exempt in (*own, *proxies.get("no", "").split(",")):
+        with suppress(ValueError):
+            if ip_address(host) in ip_network(exempt.strip(), strict=False):
+                return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _base(text: str, routes: str, example: str, about_secrets: str) -> str:

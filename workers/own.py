@@ -19,7 +19,7 @@ from perdure.models.server import ModelServer
 from perdure.planning import code_changed
 from perdure.recipe.desktop import DESKTOP
 from perdure.recipe.sandboxes import Pool
-from perdure.recipe.schema import Recipe
+from perdure.recipe.schema import ModelSpec, Recipe
 from perdure.urls import check_model_url
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
@@ -37,7 +37,7 @@ class OwnWorkers:
         """Fill in the model's URL, and its name if the server has just one."""
         url, name = self._url(recipe, old), recipe.model.name
         if old is None:
-            models = (await self.reach(url)).models
+            models = (await self.reach(url, recipe.model)).models
             if len(models) > 1 and not name:
                 raise BadInput(
                     f"{url} has {len(models)} models, such as {', '.join(models[:5])}. "
@@ -47,13 +47,15 @@ class OwnWorkers:
         elif not name and (name := old.recipe.model.name):
             # A finished run needs no model, so a server that has gone is no error here.
             with suppress(BadInput):
-                models = (await self.reach(url)).models
+                models = (await self.reach(url, recipe.model)).models
                 name = models[0] if len(models) == 1 else name
         model = recipe.model.model_copy(update={"name": name, "url": url})
         return recipe.model_copy(update={"model": model})
 
-    async def reach(self, url: str) -> ModelServer:
-        if not (server := self._server(url)).up.is_set():
+    async def reach(self, url: str, model: ModelSpec | None = None) -> ModelServer:
+        server = self._server(url)
+        server.use(model or ModelSpec())
+        if not server.up.is_set():
             try:
                 await server.check()
             except Unavailable as down:

@@ -20,7 +20,7 @@ def agent_for(plan: Plan, episode: Episode) -> Agent:
     spec = plan.recipe.agent
     match spec.type:
         case "simple":
-            return StepwiseAgent(spec) if episode.stepwise else SimpleAgent(spec)
+            return (StepwiseAgent if episode.stepwise else SimpleAgent)(spec, plan.recipe.model)
         case "mini-swe":
             assert plan.prompt
             return MiniSweAgent(spec, plan.prompt.fields)

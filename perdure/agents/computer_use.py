@@ -15,7 +15,7 @@ from perdure.items import reasoning_of, text_of, user_message
 from perdure.journal import images
 from perdure.journal.episode import Episode
 from perdure.journal.record import Reply
-from perdure.models.faults import OVERFLOW
+from perdure.models.finish import OVERFLOW
 from perdure.recipe.agent import AgentSpec
 from perdure.rows import params_of
 from perdure.types import Json, ToolCall
@@ -46,10 +46,10 @@ class ComputerUseAgent:
         return params_of(row) | {"input": [system, *write(task, steps, first)], "tools": []}
 
     def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> Move:
-        state, cut_off = episode.agent, reply.details["incomplete_details"]
+        state, cut_off = episode.agent, reply.ending
         counts = dict(state["counts"])
         counts["resamples"] += bool(state["tries"])
-        counts["cut_off_replies"] += bool(cut_off)
+        counts["cut_off_replies"] += bool(reply.details["incomplete_details"])
         if self._spec.reply_format == "fenced":
             actions = desktop_replies.fenced(_said(items))
         elif not cut_off and (
@@ -58,7 +58,7 @@ class ComputerUseAgent:
             actions = [code]
         else:
             spent = state["tries"] + 1 >= self._spec.samples
-            ending = cut_off["reason"] if cut_off else "format_errors"
+            ending = cut_off or "format_errors"
             state = state | {"tries": state["tries"] + 1, "counts": counts}
             return Move(items, termination=ending if spent else None, agent=state)
         step = counts["steps"] = counts["steps"] + 1

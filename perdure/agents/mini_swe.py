@@ -14,10 +14,10 @@ from perdure.agents.agent import Move
 from perdure.environments.harbor.resources import BASH
 from perdure.environments.resources import Observed
 from perdure.errors import BadInput, Permanent
-from perdure.items import assistant_message, text_of, user_message
+from perdure.items import text_of, user_message
 from perdure.journal.episode import Episode
 from perdure.journal.record import Reply
-from perdure.journal.tokens import with_tokens
+from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW, REFUSAL, REPETITION
 from perdure.models.request import SPARSE
 from perdure.recipe.agent import AgentSpec
 from perdure.recipe.section import Variable, Whole
@@ -87,7 +87,7 @@ class MiniSweAgent:
 
     def request(self, row: Json, episode: Episode) -> Json:
         kept: list[Json] = []
-        for item in with_tokens(episode.items, episode.tokens, sending=True):
+        for item in episode.history():
             # Only a format error is answered by the user, and its reply is left out.
             while item.get("role") == "user" and kept and not _answers(kept[-1]):
                 kept.pop()
@@ -98,9 +98,14 @@ class MiniSweAgent:
     def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> Move:
         calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
         last = "max_turns" if episode.turns + 1 == self._max_turns else None
-        problems = map(self._problem, calls) if calls else [self._prompt.wording.no_call]
+        if reply.ending in (FILTERED, REFUSAL, OVERFLOW):
+            return Move(items, termination=reply.ending)
+        problems = list(map(self._problem, calls)) if calls else [self._prompt.wording.no_call]
+        # What is left of a command that was cut off may do something else altogether.
+        if reply.ending in (CUT_OFF, REPETITION):
+            problems.append("The reply was cut off, so its command was not run.")
         if not (error := next(filter(None, problems), None)):
-            return Move(_with_blank(items, reply, episode.turns + 1), calls, last, {"errors": 0})
+            return Move(items, calls, last, {"errors": 0})
         known = {"error": error, "has_tool_calls": bool(calls), "finish_reason": _finish(reply)}
         told = user_message(_render(self._prompt.format_error_template, known | {"actions": []}))
         errors = episode.agent["errors"] + 1
@@ -163,22 +168,10 @@ def _answers(item: Json) -> bool:
     return item.get("role") == "user" or item["type"] == "function_call_output"
 
 
-def _with_blank(items: tuple[Json, ...], reply: Reply, turn: int) -> tuple[Json, ...]:
-    """Upstream sends back even a text of nothing but white space, which `items` leave out."""
-    text = _choice(reply).get("message", {}).get("content")
-    if not isinstance(text, str) or text.strip():
-        return items
-    at = [item["type"] for item in items].index("function_call")
-    return (*items[:at], assistant_message(f"msg_{turn}", text), *items[at:])
-
-
-def _choice(reply: Reply) -> Any:
-    return (reply.raw.get("choices") or [{}])[0]
-
-
 def _finish(reply: Reply) -> Any:
-    cut_off = "length" if reply.details["incomplete_details"] else "stop"
-    return _choice(reply).get("finish_reason") or cut_off
+    if reply.ending == CUT_OFF:
+        return "length"
+    return (reply.raw.get("choices") or [{}])[0].get("finish_reason") or "stop"
 
 
 @lru_cache(64)

@@ -4,8 +4,11 @@ from perdure.agents.agent import Move
 from perdure.environments.resources import Observed
 from perdure.journal.episode import Episode
 from perdure.journal.record import Reply
-from perdure.journal.tokens import with_tokens
+from perdure.models.finish import CUT_OFF
+from perdure.models.request import extra_body
+from perdure.models.wire import forces_a_call
 from perdure.recipe.agent import AgentSpec
+from perdure.recipe.schema import ModelSpec
 from perdure.rows import params_of, prompt_of
 from perdure.types import Json, ToolCall
 
@@ -13,24 +16,28 @@ from perdure.types import Json, ToolCall
 class SimpleAgent:
     """Its state is the last turn that held a valid tool call."""
 
-    def __init__(self, spec: AgentSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: AgentSpec, model: ModelSpec) -> None:
+        self._spec, self._model = spec, model
 
     async def open(self, episode: Episode) -> Move:
         return Move(agent=episode.agent or {"valid_turn": 0})
 
     def request(self, row: Json, episode: Episode) -> Json:
-        items = with_tokens(episode.items, episode.tokens, sending=True)
-        request = params_of(row) | {"input": [*prompt_of(row), *episode.observation, *items]}
+        request = params_of(row)
+        choice = (extra_body(self._model, request) | request).get("tool_choice")
+        # This loop ends on a reply with no call, which a call that is always forced rules out.
+        if episode.turns and not episode.stepwise and forces_a_call(choice):
+            request["tool_choice"] = "auto"
+        request["input"] = [*prompt_of(row), *episode.observation, *episode.history()]
         return request | {"tools": list(episode.tools)} if episode.tools else request
 
     def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> Move:
         kinds = {item["type"] for item in items}
         calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
-        if kinds == {"reasoning"}:
+        if kinds == {"reasoning"} and reply.ending in (None, CUT_OFF):
             return Move(items, termination="incomplete_reasoning")
-        if cut_off := reply.details["incomplete_details"]:
-            return Move(items, termination=cut_off["reason"])
+        if reply.ending:
+            return Move(items, termination=reply.ending)
         if not calls:
             return Move(items, termination="completed" if "message" in kinds else "empty_output")
         if not self._spec.execute_tools:

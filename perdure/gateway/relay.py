@@ -1,12 +1,13 @@
 """A request on its way to the model, and the reply on its way back."""
 
+from collections.abc import AsyncIterator
 from copy import deepcopy
 from dataclasses import dataclass
 
 from perdure.gym.results import tool_fields
 from perdure.journal.record import Record, Reply
 from perdure.journal.tokens import with_tokens
-from perdure.models.faults import OVERFLOW
+from perdure.models.finish import OVERFLOW
 from perdure.models.request import APIS, body_for, passed_on
 from perdure.models.wire import Answer, Api
 from perdure.recipe.schema import Recipe
@@ -25,8 +26,11 @@ class _Whole:
         return self.api.encode(request, reasoning_field)
 
     def decode(self, body: Json, label: str) -> Answer:
-        items, reply = self.api.decode(deepcopy(body), label)
-        return Answer(items, reply.model_copy(update={"raw": body}))
+        answer = self.api.decode(deepcopy(body), label)
+        return Answer(answer.items, answer.reply.model_copy(update={"raw": body, "echo": None}))
+
+    async def assemble(self, chunks: AsyncIterator[Json]) -> Json:
+        return await self.api.assemble(chunks)
 
 
 def outward(recipe: Recipe, row: Json, api: str, request: Json) -> tuple[Api, Json]:

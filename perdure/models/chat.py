@@ -5,21 +5,20 @@ from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from perdure.items import assistant_message, reasoning_of, text_of, type_of
+from perdure.items import ECHO, assistant_message, reasoning_of, text_of, type_of
 from perdure.journal.record import Reply
 from perdure.journal.tokens import FIELDS, Tokens
-from perdure.models.wire import Answer, details, function_call, take_tokens
+from perdure.models import streams
+from perdure.models.finish import REFUSAL, ending_of
+from perdure.models.wire import Answer, check_sampled, details, function_call, take_tokens
 from perdure.types import Json
 
 PATH = "chat/completions"
+assemble = streams.chat_completion
 _IN_CONTENT = "<think>"
+_NOT_ECHOED = ("role", "routed_experts", *FIELDS)
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _THINKING = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)", re.DOTALL)
-_CUT_OFF = {
-    **dict.fromkeys(("length", "model_length", "max_tokens"), "max_output_tokens"),
-    "content_filter": "content_filter",
-}
-_GAVE_UP = ("abort", "aborted", "cancelled", "error", "insufficient_system_resource", "timeout")
 _RESPONSES_ONLY = (
     "background",
     "context_management",
@@ -59,37 +58,44 @@ def encode(request: Json, reasoning_field: str | None) -> Json:
 
 def decode(body: Json, label: str) -> Answer:
     choice = body["choices"][0]
-    if (finish := choice.get("finish_reason")) in _GAVE_UP:
-        raise ValueError(f"the server gave up on it, with finish_reason {finish!r}")
     message = choice["message"]
+    by_proxy = choice | (choice.get("provider_specific_fields") or {})
+    ending = ending_of(choice.get("finish_reason"), by_proxy.get("native_finish_reason"))
+    if not ending and message.get("refusal"):
+        ending = REFUSAL
     thought, text, field = _split_reasoning(message)
-    calls = [
-        function_call(call.get("id") or f"call_{label}_{n}", call.get("function") or {})
-        for n, call in enumerate(message.get("tool_calls") or [])
-    ]
-    if not (finish or thought or calls) and message.get("content") is None:
-        raise ValueError("it has no content and no finish_reason")
     items: list[Json] = []
     if thought:
         summary = [{"type": "summary_text", "text": thought}]
         items.append({"type": "reasoning", "id": f"rs_{label}", "summary": summary})
-    if text.strip() or not (thought or calls):
+    if text.strip() or not (thought or message.get("tool_calls")):
         items.append(assistant_message(f"msg_{label}", text))
-    about = details(body, label, _CUT_OFF.get(finish), ("prompt", "completion"))
-    tokens = take_tokens(message) or _take_vllm_tokens(body, choice)
-    reply = Reply(raw=body, details=about, reasoning_field=field, tokens=tokens)
-    return Answer((*items, *calls), reply)
+    items += (
+        function_call(call.get("id") or f"call_{label}_{n}", call.get("function") or {})
+        for n, call in enumerate(message.get("tool_calls") or [])
+    )
+    tokens = take_tokens(message) or _take_token_ids(body, choice)
+    reply = Reply(
+        raw=body,
+        details=details(body, label, ending, ("prompt", "completion")),
+        reasoning_field=field,
+        echo=_echo(message, _assistant_message(items, field)) or None,
+        ending=ending,
+        tokens=tokens,
+    )
+    return check_sampled(Answer(tuple(items), reply))
 
 
-def _take_vllm_tokens(body: Json, choice: Json) -> Tokens | None:
-    """What `return_token_ids` and `logprobs` add to a reply."""
+def _take_token_ids(body: Json, choice: Json) -> Tokens | None:
+    """What `return_token_ids` and `logprobs` add to a reply, in vLLM's or SGLang's names."""
     holder = body if body.get("prompt_token_ids") else choice
-    if holder.get("prompt_token_ids") is None or choice.get("token_ids") is None:
+    sampled = "token_ids" if choice.get("token_ids") is not None else "response_token_ids"
+    if holder.get("prompt_token_ids") is None or choice.get(sampled) is None:
         return None
     given = (choice.get("logprobs") or {}).get("content")
     return Tokens(
         prompt=holder.pop("prompt_token_ids"),
-        generation=choice.pop("token_ids"),
+        generation=choice.pop(sampled),
         log_probs=None if given is None else [token["logprob"] for token in given],
     )
 
@@ -100,17 +106,48 @@ def _split_reasoning(message: Json) -> tuple[str, str, str | None]:
     for field in _REASONING_FIELDS:
         if isinstance(thought := message.get(field), str) and thought:
             return thought, text, field
-    if (tagged := _THINKING.match(text)) and tagged[1]:
-        return tagged[1], text[tagged.end() :], _IN_CONTENT
+    if tagged := _THINKING.match(text):
+        return tagged[1], text[tagged.end() :], _IN_CONTENT if tagged[1] else None
+    # Some chat templates open the tag themselves. One in quotes is only being talked about.
+    thought, closed, rest = text.partition("</think>")
+    if closed and "<think>" not in thought and not _is_quoted(thought, rest):
+        return thought, rest, _IN_CONTENT if thought else None
     return "", text, None
 
 
+def _is_quoted(before: str, after: str) -> bool:
+    before, after = before.rpartition("\n")[2], after.partition("\n")[0]
+    return any(before.count(mark) % 2 and mark in after for mark in '"`')
+
+
+def _echo(message: Json, rebuilt: Json) -> Json:
+    """What has to be laid over the message that the items give, to make it the one that came.
+
+    Nulls and empty lists are left out, as some servers refuse what they themselves sent.
+    """
+    kept = {key: value for key, value in message.items() if value not in (None, [])}
+    if kept.get("refusal") and "content" not in kept:
+        kept["content"] = None
+    if "tool_calls" in kept:
+        pairs = zip(kept["tool_calls"], rebuilt["tool_calls"], strict=True)
+        kept["tool_calls"] = [_as_it_came(*pair) for pair in pairs]
+    # vLLM gives the same reasoning under both names.
+    if kept.get("reasoning") and kept["reasoning"] == kept.get("reasoning_content"):
+        del kept["reasoning"]
+    return {k: v for k, v in kept.items() if k not in _NOT_ECHOED and v != rebuilt.get(k)}
+
+
+def _as_it_came(call: Json, mended: Json) -> Json:
+    function = (call.get("function") or {}) | mended["function"]
+    return {k: v for k, v in (call | mended | {"function": function}).items() if v is not None}
+
+
 def _with_instructions(items: list[Json], instructions: str | None) -> list[Json]:
-    """Many chat templates take one system message, and only in first place."""
-    if not instructions:
-        return items
+    """Many chat templates take one system message, only in first place, and no developer's."""
     leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), items))
-    texts = [instructions, *(text_of(item["content"]) for item in leading)]
+    if not instructions and (len(leading) < 2 or all(i["role"] == "system" for i in leading)):
+        return items
+    texts = filter(None, [instructions, *(text_of(item["content"]) for item in leading)])
     return [{"role": "system", "content": "\n\n".join(texts)}, *items[len(leading) :]]
 
 
@@ -127,7 +164,7 @@ def _messages(items: list[Json], reasoning_field: str | None) -> Iterator[Json]:
 def _speaker(item: Json) -> str:
     match kind := type_of(item):
         case "message":
-            return str(item["role"])
+            return "system" if item["role"] == "developer" else str(item["role"])
         case "reasoning" | "function_call":
             return "assistant"
         case "function_call_output":
@@ -157,7 +194,10 @@ def _assistant_message(items: list[Json], reasoning_field: str | None) -> Json:
             [reasoning_field] if reasoning_field else _REASONING_FIELDS, thought
         )
     message |= {field: items[-1][field] for field in FIELDS if field in items[-1]}
-    return message | {"tool_calls": calls} if calls else message
+    message |= {"tool_calls": calls} if calls else {}
+    for item in items:
+        message |= item.get(ECHO, {})
+    return message
 
 
 def _tool_messages(items: list[Json]) -> Iterator[Json]:
@@ -190,7 +230,9 @@ def _part(part: Json) -> Json:
 def _tool(tool: Json) -> Json:
     if tool.get("type", "function") != "function":
         raise _no_form(f"a tool of type {tool['type']!r}")
-    kept = {k: v for k, v in tool.items() if k not in ("type", "strict") and v is not None}
+    kept = {k: v for k, v in tool.items() if k != "type" and v is not None}
+    if not kept.get("strict"):
+        kept.pop("strict", None)
     return {"type": "function", "function": kept}
 
 

@@ -1,4 +1,4 @@
-"""What a model server's error means. Each is classified here, once."""
+"""What a model server's error means. Each is sorted here, once: by code, status, then words."""
 
 import json
 import random
@@ -8,61 +8,133 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from perdure.errors import Fault, Permanent, Transient, Unavailable
-from perdure.journal.run import REFUSED
+from perdure.journal.run import FORBIDDEN, REFUSED
+from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE, PutOff
 from perdure.text import one_line, redact
+from perdure.types import Json
 
-OVERFLOW = "context_overflow"
-UNPARSEABLE = "unparseable_reply"
+BUSY = "model_busy"
+REJECTED = "model_rejected"
 MAX_WAIT = 120
+_ERROR, _PAUSED = "model_error", "paused"
 
-# As vLLM, SGLang, llama.cpp, TGI, OpenAI and others put it.
-_CONTEXT_FULL = re.compile(
-    r"context[ _](length|size|window|limit)|maximum model length|max_model_len|max_seq_len"
-    r"|(prompt|input) is too long|input token count.* exceeds|maximum allowed length"
-    r"|`inputs` tokens \+ `max_new_tokens`|max_tokens must be at least 1, got -",
-    re.IGNORECASE,
+_CODES = {
+    code: kind
+    for kind, codes in {
+        OVERFLOW: "context_length_exceeded context_window_exceeded exceed_context_size_error "
+        "request_too_large",
+        FILTERED: "content_filter content_policy_violation responsibleaipolicyviolation "
+        "invalid_prompt moderation_blocked image_content_policy_violation data_inspection_failed",
+        UNPARSEABLE: "tool_use_failed output_parse_failed",
+        REFUSED: "invalid_api_key authentication_error model_not_found insufficient_quota "
+        "budget_exceeded billing_hard_limit_reached billing_not_active",
+        BUSY: "rate_limit_exceeded rate_limit_error overloaded_error server_is_overloaded",
+        REJECTED: "invalid_image invalid_image_format invalid_image_url invalid_base64_image",
+    }.items()
+    for code in codes.split()
+}
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_CONTEXT_FULL = _words(
+    r"context[ _]?(length|size|window|limit)|max_model_len|max_seq_len",
+    r"maximum (model|prompt|input|allowed) length|(prompt|input|string)( is)? too long",
+    r"input token count.* exceeds|input tokens exceed|current length is \d+ while limit",
+    r"`inputs` tokens \+ `max_new_tokens`|max_tokens must be at least 1, got -",
+    r"(request( entity| body)?|payload) too large|at most \d+ image|too many images",
 )
-# llama.cpp, Ollama and Groq answer with an error when the model writes a malformed tool call.
-_MODEL_MISWROTE = re.compile("Failed to parse input at pos|error parsing tool call|tool_use_failed")
-_HITS_EVERY_CALL = re.compile(
-    r"enable-auto-tool-choice|tool-call-parser|requires --jinja|does not support tools"
-    r"|insufficient_quota|model_not_found|invalid model|not a valid model|invalid_api_key"
-    r"|api key not valid",
-    re.IGNORECASE,
+_FLAGGED = _words(
+    r"content[ _]?(management )?(policy|filter)|moderation|was flagged|content exists risk",
+    r"inappropriate content|violates usage guidelines",
+)
+# vLLM with gpt-oss, llama.cpp, Ollama and Bedrock answer a miswritten tool call with an error.
+_MODEL_MISWROTE = _words(
+    r"tokens remaining in message header|HarmonyError|while expecting start token",
+    r"unknown (channel|recipient):|Failed to parse input at pos|error parsing tool call",
+    r"XML syntax error|tool_use_failed|invalid sequence as part of ToolUse",
+)
+_SPENT = _words(r"budget has been exceeded|ExceededBudget|insufficient_quota|credit balance is too")
+_MISCONFIGURED = _words(
+    r"enable-auto-tool-choice|tool-call-parser|requires --jinja|does not support tools",
+    r"model_not_found|invalid model|not a valid model|invalid_api_key|api key not valid",
+)
+# A proxy that lists its models is there, though the server behind it is not.
+_AWAY_BEHIND = _words(
+    r"Connection (error|refused)|Cannot connect to host|Server disconnected|generation aborted",
 )
 
 
-def classify(url: str, status: int, body: str, retry_after: str | None) -> Fault:
-    message = one_line(redact(_message(body)), 1000)
-    fault = _sorted(f"{url} answered {status}: {message}", status, body, retry_after)
+def classify(url: str, status: int | None, body: str, retry_after: str | None) -> Fault:
+    """`status` is None for an error that came in the body of a 200."""
+    error = _error_in(body)
+    message = one_line(redact(str(error.get("message") or body or "(no message)")), 1000)
+    cause = f"{url} answered {status or 'with an error'}: {message}"
+    # A validation error quotes the request, where any words at all may stand.
+    said = re.split(r"""input\\?["']:""", body[:4000])[0]
+    kind = _by_code(error) or _by_status(status or _status_in(error), said)
+    # This is OpenAI's word for a request that alone is over the rate limit, so no wait can help.
+    if kind == BUSY and "request too large" in said.lower():
+        kind = OVERFLOW
+    fault = _fault(kind, cause, _wait(retry_after))
     fault.said = message
     return fault
 
 
-def _sorted(cause: str, status: int, body: str, retry_after: str | None) -> Fault:
-    # A validation error quotes the request, where any words at all may stand.
-    said = re.split(r"""input\\?["']:""", body[:4000])[0]
+def _by_code(error: Json) -> str | None:
+    inner = error.get("innererror")
+    codes = (error.get("code"), error.get("type"), isinstance(inner, dict) and inner.get("code"))
+    return next(filter(None, (_CODES.get(str(code).lower()) for code in codes)), None)
+
+
+def _by_status(status: int, said: str) -> str:
+    if status < 400 or status in (401, 402, 404, 405) or _SPENT.search(said):
+        return REFUSED
+    if status == 429:
+        return BUSY
+    if status == 413:
+        return OVERFLOW
+    if status == 503:
+        return _PAUSED
     if _MODEL_MISWROTE.search(said):
-        return Permanent(UNPARSEABLE, cause)
-    if status in (401, 402, 403, 404, 405) or status < 400 or _HITS_EVERY_CALL.search(said):
-        return Permanent(REFUSED, cause)
-    # OpenAI's word for a request that alone is over the rate limit, and so can never be served.
-    if status == 429 and "request too large" not in said.lower():
-        return Unavailable("model_busy", cause, retry_after=_wait(retry_after))
-    # Never a 5xx: llama.cpp words a cache that other requests have filled in the same way.
-    if status in (400, 413, 422) and _CONTEXT_FULL.search(said):
-        return Permanent(OVERFLOW, cause)
+        return UNPARSEABLE
+    if _MISCONFIGURED.search(said):
+        return REFUSED
+    # No 5xx is an overflow: llama.cpp words a cache that other requests have filled the same way.
     if status in (408, 425) or status >= 500:
-        return Transient("model_error", cause, retry_after=_wait(retry_after))
-    return Permanent("model_rejected", cause)
+        return _PAUSED if _AWAY_BEHIND.search(said) else _ERROR
+    if _FLAGGED.search(said):
+        return FILTERED
+    if status == 403:
+        return FORBIDDEN
+    return OVERFLOW if _CONTEXT_FULL.search(said) else REJECTED
 
 
-def _message(body: str) -> str:
-    with suppress(ValueError, AttributeError, RecursionError):
+def _fault(kind: str, cause: str, wait: float | None) -> Fault:
+    if kind == BUSY:
+        return Unavailable(kind, cause, retry_after=wait)
+    if kind == _PAUSED:
+        return PutOff(_ERROR, cause, retry_after=wait)
+    return Transient(kind, cause, retry_after=wait) if kind == _ERROR else Permanent(kind, cause)
+
+
+def _error_in(body: str) -> Json:
+    """Gemini wraps its error in a list, and xAI's is plain text."""
+    with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):
         found = json.loads(body)
-        found = found.get("error") or found
-        return str(found if isinstance(found, str) else found.get("message") or body)
-    return body or "(no message)"
+        found = found[0] if isinstance(found, list) else found
+        error = found.get("error") or found
+        return found | {"message": error} if isinstance(error, str) else dict(error)
+    return {}
+
+
+def _status_in(error: Json) -> int:
+    code = str(error.get("code"))
+    if re.fullmatch("[45][0-9][0-9]", code):
+        return int(code)
+    return 400 if error.get("type") == "invalid_request_error" else 500
 
 
 def _wait(hint: str | None) -> float | None:

@@ -1,5 +1,7 @@
 """The body of a model call: the agent's request, with the recipe's and the flags' values."""
 
+import hashlib
+
 from perdure.models import chat, responses
 from perdure.models.wire import Api
 from perdure.recipe.schema import ModelSpec
@@ -38,7 +40,7 @@ def sampling(model: ModelSpec, params: Json) -> Json:
 
 def passed_on(model: ModelSpec, params: Json, api: str, request: Json) -> Json:
     """A request that an agent wrote itself. Its own sampling gives way only to the flags."""
-    extra = _extra(model, params)
+    extra = extra_body(model, params)
     body = {key: value for key, value in extra.items() if key not in _SPELLINGS} | request
     limit = "max_completion_tokens" if "max_completion_tokens" in extra else "max_tokens"
     for name, value in sampling(model, params).items():
@@ -52,7 +54,7 @@ def passed_on(model: ModelSpec, params: Json, api: str, request: Json) -> Json:
 
 def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Json:
     """Raises ValueError for what the recipe's API cannot carry."""
-    extra = _extra(model, request)
+    extra = extra_body(model, request)
     own = {
         k: v for k, v in request.items() if k not in _SPELLINGS and k not in ("metadata", SPARSE)
     }
@@ -69,7 +71,18 @@ def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Js
     return _unstreamed({key: value for key, value in extra.items() if key not in _SPELLINGS} | body)
 
 
-def _extra(model: ModelSpec, params: Json) -> Json:
+def seeded(body: Json, repeat: int) -> Json:
+    """A fixed seed would make a task's repeats copies of one sample, so each gets its own.
+
+    It is not simply added to, or runs with the seeds 1 and 2 would share most of their samples.
+    """
+    if not (repeat and isinstance(seed := body.get("seed"), int) and seed >= 0):
+        return body
+    digest = hashlib.sha256(f"{seed} {repeat}".encode()).digest()
+    return body | {"seed": int.from_bytes(digest[:4]) >> 1}
+
+
+def extra_body(model: ModelSpec, params: Json) -> Json:
     """A row that sets one of the chat template's arguments keeps the recipe's others."""
     layers: list[Json] = [model.extra_body, extra_body_of(params)]
     given = [layer[_TEMPLATE] for layer in layers if isinstance(layer.get(_TEMPLATE), dict)]

@@ -1,25 +1,38 @@
-"""One OpenAI-compatible server. A call is made once: retrying is Temporal's job."""
+"""One OpenAI-compatible server. A call is sampled once: retrying is Temporal's job."""
 
 import asyncio
 import json
 import math
 import re
 import time
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Hashable
 from contextlib import suppress
 
 import httpx
+from cachetools import LRUCache
 from httpx_aiohttp import HttpxAiohttpClient
 
 from perdure.errors import BadInput, Permanent, Transient, Unavailable
 from perdure.log import log
-from perdure.models.faults import classify
+from perdure.models.access import headers_for
+from perdure.models.dialect import Dialect, fitted, output_limit
+from perdure.models.faults import BUSY, REJECTED, classify
+from perdure.models.finish import CUT_OFF, OVERFLOW, PutOff
+from perdure.models.streams import events
 from perdure.models.wire import Answer, Api
-from perdure.text import api_key, one_line, parse_json, redact
+from perdure.recipe.schema import ModelSpec
+from perdure.text import one_line, parse_json, redact, well_formed
 from perdure.types import Json
-from perdure.urls import possible_bases
+from perdure.urls import possible_bases, proxy_for
 
 MAX_REPLY = 64 * 1024 * 1024
+MAX_STREAM = 4 * MAX_REPLY
+_CUT = (408, 504, 524)
+_IDLE = 25
+"""A call that is lost with one of those statuses, or after so many seconds, may have been cut by a
+proxy for its silence."""
+_LONGEST_PAUSE = 3600
+"""A call that has been put off for so many seconds may be the trouble itself, and uses up tries."""
 _PROBE_SECONDS = 5
 _QUIET = 10
 _PATIENCE = 15 * 60
@@ -33,19 +46,27 @@ class ModelServer:
         self.url = url
         self.models: list[str] = []
         self.up = asyncio.Event()
-        self._bases = possible_bases(url)
+        self._bases, self._query = possible_bases(url), "".join(url.partition("?")[1:])
+        self._dialects = LRUCache[object, Dialect](256)
+        self._put_off = LRUCache[Hashable, float](100_000)
         self._probe: asyncio.Task[str | None] | None = None
         self._waiting: dict[Hashable, float] = {}
         """Who has called since the server last answered anybody, and when each first did."""
-        self._calls: set[asyncio.Timeout] = set()
+        self.calls: set[asyncio.Timeout] = set()
         self._give_up, self._quiet_since = GIVE_UP, -math.inf
-        if not (api_key().isascii() and api_key().isprintable()):
-            raise BadInput("OPENAI_API_KEY holds characters that no key has. Set it again.")
+        self.use(ModelSpec())
         self._http = HttpxAiohttpClient(
-            headers={"Authorization": f"Bearer {api_key()}"} if api_key() else {},
+            proxy=proxy_for(url),
+            trust_env=False,
+            verify=httpx.create_ssl_context(),
             timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
         )
+
+    def use(self, model: ModelSpec) -> None:
+        """Probes borrow the key that was last used. Raises BadInput if this process lacks it."""
+        headers_for(model, azure=bool(self._query))
+        self._model = model
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -75,7 +96,7 @@ class ModelServer:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
         down_since = None
         while True:
-            quiet = bool(self._calls) and time.monotonic() - self._quiet_since > _QUIET
+            quiet = bool(self.calls) and time.monotonic() - self._quiet_since > _QUIET
             if quiet or down_since or not self.up.is_set():
                 try:
                     await self.check()
@@ -88,67 +109,112 @@ class ModelServer:
                     if not down_since:
                         log.warning("waiting for the model server", cause=down)
                     down_since = down_since or time.monotonic()
-                    if self._calls and time.monotonic() - down_since > self._give_up:
+                    if self.calls and time.monotonic() - down_since > self._give_up:
                         self._abandon_calls()
             await asyncio.sleep(_QUIET / 2 if quiet and self.up.is_set() else 0.5)
 
-    async def complete(self, api: Api, body: Json, caller: Hashable, turn: int) -> Answer:
-        url = f"{self._bases[0]}/{api.PATH}"
-        self._waiting.setdefault(caller, time.monotonic())
+    async def complete(
+        self, api: Api, body: Json, caller: Hashable, turn: int, model: ModelSpec | None = None
+    ) -> Answer:
+        """One sample. A request that is refused for its form alone is mended and sent again."""
+        self.use(model := model or self._model)
+        dialect = self._dialects.setdefault(body.get("model"), Dialect(self.url[:6] == "https:"))
+        fits = None
+        while True:
+            sent = dialect.worded(fits or body, model.stream)
+            try:
+                answer = await self._complete(api, sent, (caller, turn), model, dialect)
+            except Permanent as refusal:
+                if refusal.kind not in (REJECTED, OVERFLOW):
+                    raise
+                dialect.learn(sent, refusal)
+                fits = fits or fitted(body, refusal)
+                if dialect.worded(fits or body, model.stream) == sent:
+                    raise
+            else:
+                return _with_true_ending(answer, output_limit(sent), window_is_limit=bool(fits))
+
+    async def ask(self, route: str, body: Json | None = None) -> Json:
+        """For a question that is no model call. What is not a JSON object counts as empty."""
         try:
-            response, text = await self._call(url, body)
+            text = (await self._send(route, body, self._model))[1]
+        except _NETWORK_ERRORS as error:
+            raise Transient("model_error", f"{self.url} does not answer: {_name(error)}") from None
+        with suppress(ValueError, TypeError):
+            return dict(parse_json(text))
+        return {}
+
+    async def _complete(
+        self, api: Api, body: Json, call: tuple[Hashable, int], model: ModelSpec, dialect: Dialect
+    ) -> Answer:
+        url, began = f"{self._bases[0]}/{api.PATH}", time.monotonic()
+        self._waiting.setdefault(call[0], began)
+        try:
+            response, text = await self._call(api, body, model)
         except _NETWORK_ERRORS as error:
             await self.check()
+            dialect.stream |= time.monotonic() - began > _IDLE
             raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
-        if response.status_code < 500:
+        if (status := response.status_code) < 500:
             self._waiting.clear()
             self._quiet_since = time.monotonic()
+        dialect.stream |= status in _CUT or (status >= 500 and time.monotonic() - began > _IDLE)
         try:
             if not response.is_success:
-                raise classify(url, response.status_code, text, response.headers.get("retry-after"))
-            return _decode(api, url, text, str(turn))
+                raise classify(url, status, text, response.headers.get("retry-after"))
+            return _decode(api, url, text, str(call[1]))._replace(streamed=_is_stream(response))
         except Transient as fault:
             await self.check()
-            if response.status_code in (502, 503):
+            if isinstance(fault, PutOff) and self._put_off_for(call) < _LONGEST_PAUSE:
+                raise Unavailable(BUSY, str(fault), retry_after=fault.retry_after) from None
+            if status == 502:
                 self.check_silence(0, str(fault), fault.retry_after)
             raise
 
-    async def _call(self, url: str, body: Json) -> tuple[httpx.Response, str]:
+    def _put_off_for(self, call: Hashable) -> float:
+        return time.monotonic() - self._put_off.setdefault(call, time.monotonic())
+
+    async def _call(self, api: Api, body: Json, model: ModelSpec) -> tuple[httpx.Response, str]:
         async with asyncio.timeout(None) as call:
-            if not self._calls:
+            if not self.calls:
                 self._quiet_since = time.monotonic()
-            self._calls.add(call)
+            self.calls.add(call)
             try:
-                return await self._send("POST", url, body)
+                return await self._send(api.PATH, body, model, api)
             finally:
-                self._calls.discard(call)
+                self.calls.discard(call)
 
     def _abandon_calls(self) -> None:
         """A frozen server, or a machine that has lost power, never hangs up."""
-        while self._calls:
-            self._calls.pop().reschedule(0)
+        while self.calls:
+            self.calls.pop().reschedule(0)
         # It may be a server that does one thing at a time, and then its calls must get to finish.
         self._give_up *= 2
 
-    async def _send(self, method: str, url: str, body: Json | None) -> tuple[httpx.Response, str]:
+    async def _send(
+        self,
+        route: str,
+        body: Json | None,
+        model: ModelSpec,
+        api: Api | None = None,
+        base: str = "",
+    ) -> tuple[httpx.Response, str]:
+        url = f"{base or self._bases[0]}/{route}{self._query}"
         content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
-        headers = {"Content-Type": "application/json"}
-        data = bytearray()
+        method = "GET" if body is None else "POST"
+        headers = headers_for(model, azure=bool(self._query))
         async with self._http.stream(method, url, content=content, headers=headers) as response:
-            async for chunk in response.aiter_bytes():
-                data += chunk
-                if len(data) > MAX_REPLY:
-                    raise Permanent("model_bad_reply", f"{url} sent over 64 MiB, the limit.")
+            text = await _read(response, api)
         # The two refer to each other, which would keep each request's images until a collection.
         response.stream = httpx.ByteStream(b"")
-        return response, data.decode("utf-8-sig", "replace")
+        return response, text
 
     async def _trouble(self) -> str | None:
         """Any reply shows that a server is there, except a gateway's word that it is not."""
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 for base in self._bases:
-                    response, text = await self._send("GET", f"{base}/models", None)
+                    response, text = await self._send("models", None, self._model, base=base)
                     if response.status_code in (502, 503, 504):
                         said = one_line(redact(text), 200)
                         return f"is not ready ({response.status_code}: {said})"
@@ -158,18 +224,54 @@ class ModelServer:
                         break
         except TimeoutError:
             return f"does not answer within {_PROBE_SECONDS} s"
-        except _NETWORK_ERRORS as error:
+        except (*_NETWORK_ERRORS, BadInput) as error:
             return f"does not answer ({_name(error)})"
         return None
+
+
+def _with_true_ending(answer: Answer, limit: int | None, *, window_is_limit: bool) -> Answer:
+    """vLLM calls a reply finished if it could save a tool call from one that was cut off."""
+    reply = answer.reply
+    written = (reply.details["usage"] or {}).get("output_tokens")
+    has_calls = any(item["type"] == "function_call" for item in answer.items)
+    if reply.ending == CUT_OFF or (not reply.ending and has_calls and limit and written == limit):
+        return answer.ended(OVERFLOW if window_is_limit else CUT_OFF)
+    return answer
+
+
+def _is_stream(response: httpx.Response) -> bool:
+    return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
+
+
+async def _read(response: httpx.Response, api: Api | None) -> str:
+    if not (api and _is_stream(response)):
+        chunks = [chunk async for chunk in _up_to(MAX_REPLY, response)]
+        return b"".join(chunks).decode("utf-8-sig", "replace")
+    try:
+        body = await api.assemble(events(_up_to(MAX_STREAM, response)))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"{response.url} sent a stream that cannot be read ({_name(error)})."
+        raise Transient("model_bad_reply", cause) from None
+    # A character may have been split between two events.
+    return well_formed(json.dumps(body, ensure_ascii=False))
+
+
+async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
+    size = 0
+    async for chunk in response.aiter_bytes():
+        if (size := size + len(chunk)) > most:
+            raise Permanent(
+                "model_bad_reply", f"{response.url} sent over {most >> 20} MiB, the limit."
+            )
+        yield chunk
 
 
 def _decode(api: Api, url: str, text: str, label: str) -> Answer:
     try:
         body = parse_json(text)
-        # Some gateways send an error with status 200.
-        if isinstance(error := body.get("error"), dict) and not body.get("choices"):
-            code = error.get("code")
-            raise classify(url, code if isinstance(code, int) and code >= 400 else 500, text, None)
+        # Some gateways send an error with status 200, and a stream has no other way to.
+        if body.get("error") and not body.get("choices"):
+            raise classify(url, None, json.dumps({"error": body["error"]}), None)
         return api.decode(body, label)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Transient(

@@ -1,16 +1,25 @@
 """What the two model APIs have in common."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Protocol
 
+from perdure.items import text_of
 from perdure.journal.record import Reply
 from perdure.journal.tokens import FIELDS, Tokens
+from perdure.models.finish import incomplete_reason
 from perdure.types import Json
 
 
 class Answer(NamedTuple):
     items: tuple[Json, ...]
     reply: Reply
+    streamed: bool = False
+
+    def ended(self, ending: str) -> "Answer":
+        """The same answer, with an ending that its server did not report."""
+        update = {"ending": ending, "details": self.reply.details | _status(ending)}
+        return self._replace(reply=self.reply.model_copy(update=update))
 
 
 class Api(Protocol):
@@ -27,17 +36,26 @@ class Api(Protocol):
         Token ids are moved out of `body`, so that they are stored once.
         """
 
+    async def assemble(self, chunks: AsyncIterator[Json]) -> Json:
+        """The body that a stream's events add up to."""
+
 
 def function_call(call_id: Any, function: Json) -> Json:
-    """Some servers send arguments already parsed. Broken arguments stay broken."""
+    """Some servers send arguments already parsed, or blank. Broken arguments stay broken."""
     if not isinstance(arguments := function.get("arguments"), str):
         arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
     return {
         "type": "function_call",
         "call_id": str(call_id),
         "name": str(function.get("name") or ""),
-        "arguments": arguments,
+        "arguments": arguments if arguments.strip() else "{}",
     }
+
+
+def forces_a_call(tool_choice: object) -> bool:
+    if isinstance(tool_choice, dict):
+        return tool_choice.get("mode") != "auto"
+    return tool_choice == "required"
 
 
 def take_tokens(holder: Json) -> Tokens | None:
@@ -48,16 +66,40 @@ def take_tokens(holder: Json) -> Tokens | None:
     return Tokens(prompt=prompt, generation=generation, log_probs=log_probs, echo=True)
 
 
-def details(body: Json, label: str, cut_off: str | None, names: tuple[str, str]) -> Json:
+def details(body: Json, label: str, ending: str | None, names: tuple[str, str]) -> Json:
     """What a Responses object says beside its items. `names` are the API's for in and out."""
     created = body.get("created_at", body.get("created"))
     return {
         "id": str(body.get("id") or f"resp_{label}"),
         "created_at": created if isinstance(created, int | float) else 0,
         "model": str(body.get("model") or ""),
-        "status": "incomplete" if cut_off else "completed",
-        "incomplete_details": {"reason": cut_off} if cut_off else None,
+        **_status(ending),
         "usage": _usage(body.get("usage"), *names),
+    }
+
+
+def tokens_read(details: Json) -> int | None:
+    """The length of the prompt. Some servers count only the part that was not in their cache."""
+    if not (usage := details.get("usage")):
+        return None
+    read, cached = usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"] or 0
+    return int(read + cached if cached > read else read)
+
+
+def check_sampled(answer: Answer) -> Answer:
+    """Even a model that says nothing writes its end token, so a reply with none is a fault."""
+    usage, items = answer.reply.details["usage"], answer.items
+    blank = all(item["type"] == "message" and not text_of(item["content"]) for item in items)
+    if blank and not answer.reply.ending and usage and not usage["output_tokens"]:
+        raise ValueError("it has no content and no output tokens")
+    return answer
+
+
+def _status(ending: str | None) -> Json:
+    reason = incomplete_reason(ending)
+    return {
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": {"reason": reason} if reason else None,
     }
 
 

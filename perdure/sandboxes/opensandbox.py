@@ -17,6 +17,7 @@ from perdure.recipe.sandboxes import Pool
 from perdure.sandboxes.remote import Remote
 from perdure.sandboxes.sandbox import Label
 from perdure.sandboxes.spec import Spec
+from perdure.urls import proxy_for
 
 _STARTING = timedelta(minutes=10)
 _ENDED = ("Stopping", "Terminated", "Failed")
@@ -28,10 +29,21 @@ class _Transport(httpx.AsyncBaseTransport):
     """The SDK's own transport ignores HTTPS_PROXY, and retries. A client's does neither."""
 
     def __init__(self) -> None:
-        self.client = httpx.AsyncClient(limits=httpx.Limits(max_connections=None))
+        self._clients: dict[str | None, httpx.AsyncClient] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        return await self.client.send(request, stream=True)
+        if (proxy := proxy_for(str(request.url))) not in self._clients:
+            self._clients[proxy] = httpx.AsyncClient(
+                limits=httpx.Limits(max_connections=None),
+                verify=httpx.create_ssl_context(),
+                proxy=proxy,
+                trust_env=False,
+            )
+        return await self._clients[proxy].send(request, stream=True)
+
+    async def close_clients(self) -> None:
+        for client in self._clients.values():
+            await client.aclose()
 
 
 class OpenSandbox(Remote):
@@ -53,7 +65,7 @@ class OpenSandbox(Remote):
 
     async def aclose(self) -> None:
         await super().aclose()
-        await self._transport.client.aclose()
+        await self._transport.close_clients()
 
     def _status(self, error: Exception) -> int | None:
         if isinstance(error, exceptions.SandboxApiException):

@@ -7,8 +7,8 @@ import pytest
 
 import perdure
 from perdure.environments.counter import Counter
-from tests.support.model import calls, error, in_turn, says
-from tests.support.tasks import task
+from tests.support.model import calls, error, follows_the_prompt, in_turn, says
+from tests.support.tasks import task, tasks
 
 ADD = ("increment_counter", {"count": 1})
 
@@ -46,7 +46,10 @@ async def test_nothing_is_invented_and_a_rows_tools_go_unchanged(client, model):
         "model": "scripted",
         "messages": [{"role": "user", "content": "# add 0"}],
         "tools": [
-            {"type": "function", "function": {"name": "increment_counter", "parameters": {}}}
+            {
+                "type": "function",
+                "function": {"name": "increment_counter", "parameters": {}, "strict": True},
+            }
         ],
     }
     assert "Authorization" not in model.requests[0].headers
@@ -93,7 +96,7 @@ async def test_r14_at_the_turn_limit_the_last_calls_run_and_the_work_is_verified
 
 
 async def test_r19_bad_calls_get_short_errors_and_the_row_keeps_the_raw_text(client, model):
-    bad = ['{"count": 1', "[1]", "", "\x00☃" * 1_000_000, '{"count": "many"}', '{"cnt": 1}']
+    bad = ['{"count": 1', "[1]", "{}", "\x00☃" * 1_000_000, '{"count": "many"}', '{"cnt": 1}']
     wanted = [("increment_counter", arguments) for arguments in bad] + [("verify", {})]
     model.script = in_turn(calls(*wanted), calls(ADD), says("done"))
     outcome = await client.episode(recipe(), task(1))
@@ -156,6 +159,67 @@ async def test_r18_a_full_context_ends_the_turn_unless_it_is_the_first_call(clie
     assert (later.reward, later.termination) == (1, "context_overflow")
     assert (at_once.step, at_once.kind) == ("model", "context_overflow")
     assert len(model.requests) == 3
+
+
+async def test_a_filter_ends_the_turn_unless_it_is_the_task_that_was_flagged(client, model):
+    model.script = in_turn(calls(ADD), error(403, "It was flagged by moderation."))
+    later = await client.episode(recipe(), task(1))
+    model.script = lambda _: error(403, "It was flagged by moderation.")
+    at_once = await client.episode(recipe(), task(0))
+
+    assert (later.reward, later.termination, at_once.kind) == (
+        1,
+        "content_filter",
+        "content_filter",
+    )
+
+
+async def test_one_forbidden_task_does_not_halt_the_run(client, model):
+    rows = tasks(4)
+    first = rows[0]["responses_create_params"]["input"][0]["content"]
+    model.script = lambda r: error(403, "No.") if r.prompt == first else follows_the_prompt(r)
+    run = await client.run(recipe(concurrency=1), rows)
+
+    assert [outcome.termination async for outcome in run] == ["model_forbidden"] + ["completed"] * 3
+
+
+async def test_a_signature_comes_back_on_every_later_turn_and_stays_out_of_the_row(client, model):
+    def signed(seal):
+        reply = calls(ADD)
+        reply["choices"][0]["message"]["tool_calls"][0]["extra_content"] = seal
+        return reply
+
+    model.script = in_turn(signed("first seal"), signed("second seal"), says("done"))
+    outcome = await client.episode(recipe(), task(2))
+
+    sent = [m["tool_calls"][0] for m in model.requests[2].history if m["role"] == "assistant"]
+    assert [call["extra_content"] for call in sent] == ["first seal", "second seal"]
+    assert (outcome.reward, "seal" in json.dumps(outcome.row)) == (1, False)
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "name": ADD[0]}])
+async def test_a_forced_call_holds_for_the_first_turn_only(client, model, choice):
+    model.script = in_turn(calls(ADD), says("done"))
+    await client.episode(recipe(), task(1, tool_choice=choice))
+    await client.episode(recipe(model={"extra_body": {"tool_choice": choice}}), task(1))
+
+    assert [r.body["tool_choice"] == "auto" for r in model.requests] == [False, True] * 2
+
+
+async def test_a_fixed_seed_gives_each_repeat_its_own_and_the_same_in_every_run(client, model):
+    async def seeds(seed):
+        model.requests.clear()
+        run = await client.run(
+            recipe(repeats=2, model={"extra_body": {"seed": seed}}), [task(0)] * 2
+        )
+        assert len([outcome async for outcome in run]) == 4
+        return {request.body["seed"] for request in model.requests}
+
+    model.script = lambda _: says("done")
+    first = await seeds(42)
+
+    assert (len(first), 42 in first) == (4, True)
+    assert first == await seeds(42) and not first & await seeds(43)
 
 
 async def test_a_server_error_is_retried_and_then_a_typed_failure(client, model):

@@ -8,7 +8,7 @@ import pytest
 from perdure.inspection import in_flight, waits_for
 from perdure.workflows.policies import POLICIES
 from tests.support.history import eventually
-from tests.support.model import ScriptedModel, error, follows_the_prompt, stall_after
+from tests.support.model import ScriptedModel, error, follows_the_prompt, says, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import run_command, task, tasks
 
@@ -42,6 +42,17 @@ async def test_r16_a_busy_server_fails_nothing_and_the_wait_is_visible(
     assert [outcome.reward for outcome in outcomes] == [1] * 8
     # Every call is one of Temporal's attempts: no other layer retries.
     assert len(model.requests) <= 8 * 4 + sum(o.row["perdure"]["retries"] for o in outcomes)
+
+
+@pytest.mark.parametrize("paused", [lambda: error(503, "paused"), lambda: says("half", "abort")])
+async def test_a_lone_episode_waits_out_a_weight_update(client, model, monkeypatch, paused):
+    monkeypatch.setitem(
+        POLICIES, "model", replace(POLICIES["model"], first_wait=0.01, longest_wait=0.01)
+    )
+    model.script = lambda r: follows_the_prompt(r) if len(model.requests) > TRIES + 1 else paused()
+    outcome = await client.episode("counter", task(1))
+
+    assert (outcome.reward, "half" in str(outcome.row)) == (1, False)
 
 
 async def test_a_dead_server_stops_the_worker_polling(client, temporal, model):

@@ -2,13 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure.journal.envelope import seal, unseal
+from perdure.journal.episode import Episode
+from perdure.journal.record import Record
 from perdure.models import chat
+from perdure.types import EpisodeId
 from tests.support.model import calls, says
 
 
 def sent_back(body):
     answer = chat.decode(body, "1")
-    [message] = chat.encode({"input": list(answer.items)}, answer.reply.reasoning_field)["messages"]
+    record = Record(step="model", items=answer.items, reply=answer.reply)
+    episode = Episode(EpisodeId("run", 0, 0)).after(unseal(seal(record).data, Record, "")[0], "", 0)
+    [message] = chat.encode({"input": episode.history()}, episode.reasoning_field)["messages"]
     return message
 
 
@@ -16,10 +22,10 @@ words = st.text(min_size=1).filter(str.strip)
 
 
 @given(
-    text=st.none() | words,
+    text=st.none() | st.text(),
     thought=st.fixed_dictionaries({})
-    | st.dictionaries(st.sampled_from(["reasoning", "reasoning_content"]), words, max_size=1),
-    wanted=st.lists(st.tuples(st.text(), st.text()), min_size=1, max_size=3),
+    | st.dictionaries(st.sampled_from(["reasoning", "reasoning_content"]), st.text(), max_size=1),
+    wanted=st.lists(st.tuples(st.text(), words), min_size=1, max_size=3),
 )
 def test_a_reply_goes_back_to_the_server_as_it_came(text, thought, wanted):
     body = calls(*wanted, content=text, **thought)
@@ -56,6 +62,46 @@ def test_r23_reasoning_goes_back_once_under_the_servers_own_name(reply, back):
 )
 def test_odd_replies_become_the_right_items(reply, kinds):
     assert [item["type"] for item in chat.decode(reply, "1").items] == kinds
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "Hm.\n</think>\n\n"},
+        {"content": [{"type": "thinking", "thinking": []}, {"type": "text", "text": "a"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "hm", "signature": "S"}]},
+        {"reasoning": "hm", "reasoning_details": [{"type": "reasoning.encrypted", "data": "S"}]},
+    ],
+)
+def test_unknown_fields_and_signatures_go_back_too(fields):
+    body = calls(("f", {}), ("g", {}), **fields)
+    message = body["choices"][0]["message"]
+    message["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": "S"}}
+
+    assert sent_back(body) == message
+    assert "signature" not in str(chat.decode(body, "1").items)
+
+
+def test_a_plain_reply_is_not_stored_twice_and_its_empty_fields_are_not_sent_back():
+    body = says("a", refusal=None, tool_calls=[], annotations=[])
+
+    assert chat.decode(body, "1").reply.echo is None
+    assert sent_back(body) == {"role": "assistant", "content": "a"}
+
+
+@pytest.mark.parametrize(
+    ("roles", "sent"),
+    [
+        ("developer user developer", "system user system"),
+        ("system developer user", "system user"),
+    ],
+)
+def test_a_developer_message_goes_as_system(roles, sent):
+    items = [{"role": role, "content": f"<{n}>"} for n, role in enumerate(roles.split())]
+    messages = chat.encode({"input": items}, None)["messages"]
+
+    assert [message["role"] for message in messages] == sent.split()
+    assert "".join(message["content"] for message in messages).replace("\n", "") == "<0><1><2>"
 
 
 def test_a_call_without_an_id_or_with_parsed_arguments_is_made_whole():

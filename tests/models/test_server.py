@@ -32,7 +32,15 @@ async def test_a_url_works_however_it_was_pasted(model, form):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:secret@a.test", "a.test/v1?key=secret", "ftp://a", "a:b", ""]
+    "url",
+    [
+        "http://me:secret@a.test",
+        "a.test/v1?key=secret",
+        "a.test?api-version=1&key=secret",
+        "ftp://a",
+        "a:b",
+        "",
+    ],
 )
 def test_a_url_that_is_none_or_holds_a_secret_is_refused(url):
     with pytest.raises(ValueError) as refused:
@@ -43,6 +51,10 @@ def test_a_url_that_is_none_or_holds_a_secret_is_refused(url):
 def dropped(request):
     request.http.transport.abort()
     return web.Response()
+
+
+def failed(code):
+    return {"status": "failed", "output": [], "error": {"code": code, "message": "It failed."}}
 
 
 async def cut_short(request):
@@ -67,7 +79,12 @@ async def cut_short(request):
         (lambda _: {"choices": []}, Transient, "model_bad_reply"),
         (lambda _: says("half", "insufficient_system_resource"), Transient, "model_bad_reply"),
         (lambda _: says(None, None), Transient, "model_bad_reply"),
-        (lambda _: says("half", "abort"), Transient, "model_bad_reply"),
+        (lambda _: says("half", "abort"), Unavailable, "model_busy"),
+        (lambda _: error(503, "paused"), Unavailable, "model_busy"),
+        (lambda _: error(500, "OpenAIException - Connection error."), Unavailable, "model_busy"),
+        (lambda _: failed("rate_limit_exceeded"), Unavailable, "model_busy"),
+        (lambda _: failed("invalid_prompt"), Permanent, "content_filter"),
+        (lambda _: failed("server_error"), Transient, "model_error"),
         (lambda _: {"error": {"code": 429, "message": "slow"}}, Unavailable, "model_busy"),
         (lambda _: web.Response(body=b" " * 65 * 2**20), Permanent, "model_bad_reply"),
         (lambda _: error(307, "", Location="/elsewhere"), Permanent, "model_refused"),
@@ -96,7 +113,38 @@ async def test_whatever_is_no_reply_is_a_fault_and_is_sent_once(model, script, k
         (401, "", "model_refused"),
         (404, "The model `x` does not exist.", "model_refused"),
         (429, '{"error": {"code": "insufficient_quota"}}', "model_refused"),
-        (429, "Request too large for this model: Limit 30000, Requested 50000", "model_rejected"),
+        (429, "Request too large for this model: Limit 30000, Requested 50000", "context_overflow"),
+        (413, "<html>", "context_overflow"),
+        (
+            400,
+            '{"error": "The maximum prompt length is 9 but the request has 10."}',
+            "context_overflow",
+        ),
+        (400, "Input tokens exceed the configured limit of 9 tokens.", "context_overflow"),
+        (400, "Invalid 'input[3].output': string too long.", "context_overflow"),
+        (
+            400,
+            '[{"error": {"message": "The input token count (10) exceeds 9."}}]',
+            "context_overflow",
+        ),
+        (500, '{"error": {"code": "context_length_exceeded"}}', "context_overflow"),
+        (
+            400,
+            '{"error": {"code": "content_filter", "message": "invalid model of context size"}}',
+            "content_filter",
+        ),
+        (
+            400,
+            '{"error": {"innererror": {"code": "ResponsibleAIPolicyViolation"}}}',
+            "content_filter",
+        ),
+        (400, "litellm.ContentPolicyViolationError", "content_filter"),
+        (403, "This input was flagged by moderation.", "content_filter"),
+        (403, "Forbidden", "model_forbidden"),
+        (429, "Too many requests for this context window of an invalid model", "model_busy"),
+        (422, '{"error": {"type": "budget_exceeded"}}', "model_refused"),
+        (429, "Budget has been exceeded! Current cost: 2", "model_refused"),
+        (500, 'unexpected tokens remaining in message header: Some("to=f")', "unparseable_reply"),
         (500, "Context size has been exceeded.", "model_error"),
         (400, "[{'type': 'extra_forbidden', 'input': 'my context window'}]", "model_rejected"),
         (408, "", "model_error"),
@@ -117,6 +165,14 @@ def test_r16_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
     assert 120 <= wait("86400") <= 150
     assert all(0 < wait(hint) < 1 for hint in ("-1", "nan", "0"))
     assert wait(None) is wait("soon") is None
+
+
+async def test_a_call_that_is_put_off_for_too_long_uses_up_tries(model, monkeypatch):
+    monkeypatch.setattr("perdure.models.server._LONGEST_PAUSE", -1)
+    model.script = lambda _: says("half", "abort")
+
+    with pytest.raises(Transient, match="aborted"):
+        await complete(model.url)
 
 
 async def test_calls_to_a_frozen_server_are_given_up_though_no_new_one_starts(model, monkeypatch):

@@ -29,6 +29,10 @@ def calls(*wanted, finish="tool_calls", **fields):
     return _completion({"content": None, "tool_calls": tool_calls, **fields}, finish)
 
 
+def counted(reply, read, written=3):
+    return reply | {"usage": {"prompt_tokens": read, "completion_tokens": written}}
+
+
 def error(status, message, **headers):
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     return web.json_response({"error": {"message": message}}, status=status, headers=headers)

@@ -16,6 +16,7 @@ from perdure.errors import Fault, Permanent, Unreachable
 from perdure.recipe.desktop import DesktopSpec
 from perdure.sandboxes.sandbox import MIB, Provider, Sandbox
 from perdure.sandboxes.spec import MAIN, Build, Service, Spec
+from perdure.urls import proxy_for
 
 Streams: TypeAlias = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -42,7 +43,9 @@ class AtUrl:
         self.name = url
 
     def http(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(base_url=self.name, verify=trusted())
+        return httpx.AsyncClient(
+            base_url=self.name, verify=trusted(), proxy=proxy_for(self.name), trust_env=False
+        )
 
     async def connect(self, port: int) -> Streams:
         return await asyncio.open_connection(urlsplit(self.name).hostname, port)

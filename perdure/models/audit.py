@@ -1,0 +1,197 @@
+"""Whether the server did as it was asked. One that did not still answers 200."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+
+from perdure.errors import Fault, Permanent
+from perdure.items import by_model, text_of, user_message
+from perdure.journal.episode import Episode
+from perdure.journal.run import IGNORED, REFUSED
+from perdure.models import ollama
+from perdure.models.finish import LEFT_AS_TEXT, OVERFLOW
+from perdure.models.server import ModelServer
+from perdure.models.text_calls import TextCall, text_call
+from perdure.models.wire import Answer, Api, forces_a_call, tokens_read
+from perdure.types import Json
+
+# A tokeniser makes at least one token of each of these.
+_PIECE = re.compile(r"[^\W\d_]{1,24}|\d{1,8}")
+_SMALLEST_WINDOW = 128
+_SHORTEST_TEMPLATE = 16
+"""A smaller count of prompt tokens is taken for a made-up one."""
+_WAIT_FOR_OTHERS = 60
+_PING = {
+    "type": "function",
+    "name": "ping",
+    "description": "Check the connection.",
+    "parameters": {"type": "object", "properties": {}},
+}
+_LONGER_CONTEXT = (
+    "Give the server a longer context (OLLAMA_CONTEXT_LENGTH for Ollama), or turn off its "
+    "shortening of prompts (`transforms` for OpenRouter)."
+)
+_PARSER = (
+    "Start it with the parser for this model: --tool-call-parser for vLLM and SGLang, "
+    "or --jinja for llama.cpp."
+)
+
+
+class Truncated(Permanent):
+    """The server answered a prompt that it had not read whole."""
+
+    def __init__(self, url: str, sign: str) -> None:
+        super().__init__(IGNORED, f"{url} did not read the whole prompt: {sign}. {_LONGER_CONTEXT}")
+        self.said = f"The prompt is over the model's context length: {sign}."
+
+
+class Auditor:
+    """Of one server. It remembers which of its models have been seen to handle tools."""
+
+    def __init__(self, server: ModelServer) -> None:
+        self._server = server
+        self._parses: set[str] = set()
+        self._shown_tools: set[str] = set()
+
+    async def checked(self, api: Api, body: Json, answer: Answer) -> Answer:
+        """The answer with its true ending. Raises Permanent if it is not one to that request."""
+        self._check_token_ids(body, answer)
+        answer = await self._check_prompt(body, answer)
+        if any(item["type"] == "function_call" for item in answer.items):
+            self._parses.add(body.get("model", ""))
+        elif body.get("tools") and body.get("tool_choice") != "none" and not answer.reply.ending:
+            return await self._check_tools(api, body, answer)
+        return answer
+
+    def check_growth(self, episode: Episode, answer: Answer) -> None:
+        """For a history that only grows, a prompt with fewer tokens than the last has been cut."""
+        was, now = tokens_read(episode.details), tokens_read(answer.reply.details)
+        if not (was and now) or episode.details["model"] != answer.reply.details["model"]:
+            return
+        least = was
+        # Many chat templates leave out the reasoning of earlier turns.
+        if episode.usage and any(item["type"] == "reasoning" for item in episode.items):
+            least -= episode.usage["output_tokens"]
+        # A router's providers each count in their own way.
+        if now < (least * 0.75 if "provider" in answer.reply.raw else least):
+            raise Truncated(self._server.url, f"it counted {was} tokens, and now {now} for more")
+
+    def _check_token_ids(self, body: Json, answer: Answer) -> None:
+        if not body.get("return_token_ids"):
+            return
+        url, tokens = self._server.url, answer.reply.tokens
+        if not tokens:
+            raise Permanent(
+                REFUSED,
+                f"{url} sent no token ids, though return_token_ids asks for them. Take that out of "
+                "model.extra_body, or use vLLM or SGLang with model.api chat and without "
+                "`include_reasoning: false`.",
+            )
+        if body.get("logprobs") and tokens.generation and tokens.log_probs is None:
+            raise Permanent(
+                REFUSED,
+                f"{url} sent no log-probabilities. Take logprobs out of model.extra_body, or turn "
+                "them on in the server.",
+            )
+        written = (answer.reply.details["usage"] or {}).get("output_tokens", 0)
+        if answer.streamed and len(tokens.generation) < written:
+            cause = f"{url} left token ids out of its stream. Set model.stream to false."
+            raise Permanent(REFUSED, cause)
+
+    async def _check_prompt(self, body: Json, answer: Answer) -> Answer:
+        url, read = self._server.url, tokens_read(answer.reply.details)
+        if read and (window := await ollama.window_of(self._server, answer.reply)):
+            if read >= window or await ollama.drops_a_message(self._server, body, window):
+                raise Truncated(url, f"it is over the context of {window} tokens")
+            # Ollama goes on past a full context, and forgets how the prompt began.
+            if answer.reply.details["usage"]["total_tokens"] > window:
+                return answer.ended(OVERFLOW)
+        elif read and read >= _SMALLEST_WINDOW:
+            text = _given_text(body)
+            # Counting takes time, and text has far fewer pieces than characters.
+            if len(text) > 2 * read and read < 0.8 * (pieces := _pieces(text)):
+                raise Truncated(url, f"it counted {read} tokens in {pieces} words")
+        return answer
+
+    async def _check_tools(self, api: Api, body: Json, answer: Answer) -> Answer:
+        model, url = body.get("model", ""), self._server.url
+        names = [str((tool.get("function") or tool).get("name")) for tool in body["tools"]]
+        left = text_call(_said(answer), names)
+        if left is TextCall.MISWRITTEN:
+            return answer.ended(LEFT_AS_TEXT)
+        if left and not await self._can_parse(api, body):
+            raise Permanent(IGNORED, f"{url} leaves tool calls in the reply's text. {_PARSER}")
+        if left:
+            return answer.ended(LEFT_AS_TEXT)
+        if model in self._parses:
+            return answer
+        if forces_a_call(body.get("tool_choice")) and not await self._can_parse(api, body):
+            raise Permanent(
+                IGNORED,
+                f"{url} made no tool call, though tool_choice demands one. Take tool_choice out "
+                f"of the rows or of model.extra_body, unless the server can obey it. {_PARSER}",
+            )
+        if await self._hides_tools(api, body, tokens_read(answer.reply.details) or 0):
+            raise Permanent(
+                REFUSED,
+                f"{url} does not show the model its tools: a prompt has as many tokens with them "
+                "as without. Start it with a chat template that has tools (--chat-template).",
+            )
+        return answer
+
+    async def _can_parse(self, api: Api, body: Json) -> bool:
+        """One call that was left as text may be the model's slip, so others get their say."""
+        model = body.get("model", "")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_FOR_OTHERS):
+                while self._server.calls and model not in self._parses:  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+        if model not in self._parses:
+            probe = await self._probe(api, body, [_PING], 1024)
+            if probe and any(item["type"] == "function_call" for item in probe.items):
+                self._parses.add(model)
+        return model in self._parses
+
+    async def _hides_tools(self, api: Api, body: Json, read: int) -> bool:
+        """It is asked only if the prompt's own text could explain all the tokens that it read."""
+        model = body.get("model", "")
+        if model in self._shown_tools or read < _SHORTEST_TEMPLATE:
+            return False
+        if read > 60 + len(json.dumps(body.get("messages") or body.get("input"))) / 3:
+            return False
+        counts = [
+            (probe := await self._probe(api, body, tools, 16)) and tokens_read(probe.reply.details)
+            for tools in ([], [_PING])
+        ]
+        # A server that gives one count for everything is not counting.
+        if counts[0] and counts[0] == counts[1] != read:
+            return True
+        self._shown_tools.add(model)
+        return False
+
+    async def _probe(self, api: Api, body: Json, tools: list[Json], limit: int) -> Answer | None:
+        """A small call of Perdure's own, which belongs to no episode."""
+        request = {"input": [user_message("Call the tool ping.")], "max_output_tokens": limit}
+        request |= {"tools": tools} if tools else {}
+        request |= {"model": body["model"]} if "model" in body else {}
+        with suppress(Fault):
+            return await self._server.complete(api, api.encode(request, None), "probe", 0)
+        return None
+
+
+def _said(answer: Answer) -> str:
+    return "".join(text_of(item["content"]) for item in answer.items if item["type"] == "message")
+
+
+def _given_text(body: Json) -> str:
+    """All but the model's own turns, which a chat template may shorten."""
+    history = body.get("messages") or body.get("input") or []
+    with suppress(TypeError, AttributeError):
+        given = (m.get("content") or m.get("output") for m in history if not by_model(m))
+        return "\n".join(map(text_of, given))
+    return ""
+
+
+def _pieces(text: str) -> int:
+    return _PIECE.subn("", text)[1]

@@ -1,0 +1,83 @@
+"""What a server's refusals have shown about how it wants to be asked.
+
+Each of these refusals comes before any sampling, so asking again is no second sample.
+"""
+
+import re
+from dataclasses import dataclass
+
+from perdure.errors import Fault
+from perdure.models.faults import REJECTED
+from perdure.models.finish import OVERFLOW
+from perdure.types import Json
+
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_WINDOW = re.compile(r"context (?:length|window|size) (?:is|of) (\d+)", re.IGNORECASE)
+# Newer vLLM says "at least", as it stops counting once the request cannot fit.
+_PROMPT = re.compile(
+    r"(?<!at least )\b(\d+) (?:input tokens|tokens from the input|in the messages|in your prompt)"
+)
+_SUM = re.compile(r"context limit: (\d+) \+ \d+ > (\d+)")
+
+
+@dataclass
+class Dialect:
+    """Of one model on one server."""
+
+    stream: bool
+    """Whether to stream when the recipe leaves that open."""
+    can_stream: bool = True
+    stream_options: bool = True
+    completion_tokens: bool = False
+    """Whether the output limit has to be called `max_completion_tokens`."""
+
+    def worded(self, body: Json, stream: bool | None) -> Json:
+        body = dict(body)
+        if self.completion_tokens and "max_tokens" in body:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+        if (self.stream and self.can_stream) if stream is None else stream:
+            body["stream"] = True
+            if self.stream_options and "messages" in body:
+                body["stream_options"] = {"include_usage": True}
+        return body
+
+    def learn(self, sent: Json, fault: Fault) -> None:
+        if fault.kind != REJECTED:
+            return
+        if "max_tokens" in sent and re.search(r"use .?max_completion_tokens", fault.said, re.I):
+            self.completion_tokens = True
+        elif "stream_options" in sent and "stream_options" in fault.said:
+            self.stream_options = False
+        elif sent.get("stream") and re.search(r"\bstream(ing)?\b", fault.said, re.IGNORECASE):
+            self.can_stream = False
+
+
+def output_limit(body: Json) -> int | None:
+    return next((body[key] for key in _LIMITS if isinstance(body.get(key), int)), None)
+
+
+def fitted(body: Json, fault: Fault) -> Json | None:
+    """The request with the output limit that the window has room for, if that limit was at fault.
+
+    If the server does not say how long the prompt is, it gets no limit, and stops at its window.
+    """
+    limit, said = output_limit(body), fault.said
+    about_the_window = re.search(r"context|max_model_len|max_new_tokens", said, re.IGNORECASE)
+    if not (fault.kind == OVERFLOW and limit and about_the_window):
+        return None
+    if not re.search(rf"\b{limit}\b", said):
+        return None
+    room = _room(said)
+    if room is None:
+        return {key: value for key, value in body.items() if key not in _LIMITS}
+    return body | {key: room for key in _LIMITS if key in body} if 0 < room < limit else None
+
+
+def _room(said: str) -> int | None:
+    if total := _SUM.search(said):
+        return int(total[2]) - int(total[1])
+    window, prompt = _WINDOW.search(said), _PROMPT.search(said)
+    # OpenAI counts the tools apart from the messages.
+    if window and prompt and "in the functions" not in said:
+        return int(window[1]) - int(prompt[1])
+    return None

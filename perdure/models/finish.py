@@ -1,0 +1,59 @@
+"""What a reply's finish reason means. Only one that is known to be normal is normal."""
+
+from perdure.errors import Transient
+
+CUT_OFF = "max_output_tokens"
+OVERFLOW = "context_overflow"
+FILTERED = "content_filter"
+REFUSAL = "refusal"
+REPETITION = "repetition"
+UNPARSEABLE = "unparseable_reply"
+LEFT_AS_TEXT = "unparsed_tool_call"
+
+_ENDINGS = {
+    reason: ending
+    for ending, reasons in {
+        None: "stop tool_calls function_call tool_call tool_use end_turn stop_sequence eos "
+        "eos_token complete completed",
+        CUT_OFF: "length max_tokens max_output_tokens",
+        OVERFLOW: "model_length model_context_window_exceeded",
+        FILTERED: "content_filter content_filtered safety sensitive recitation blocklist "
+        "prohibited_content spii guardrail_intervened error_toxic",
+        REFUSAL: "refusal",
+        REPETITION: "repetition repetition_truncation",
+        UNPARSEABLE: "malformed_function_call unexpected_tool_call too_many_tool_calls "
+        "malformed_tool_use",
+    }.items()
+    for reason in reasons.split()
+}
+_ABORTS = ("abort", "aborted", "server_interrupted")
+
+
+class PutOff(Transient):
+    """The server is paused, or dropped the call on purpose, as it does to load new weights."""
+
+
+def ending_of(reason: object, native: object = None) -> str | None:
+    """None means a normal end. A reply that its server gave up on raises PutOff or ValueError.
+
+    A proxy gives `native`, the model server's own word, and calls all that it does not know `stop`.
+    """
+    if native and _ENDINGS.get(_word(reason)) and _word(native) not in (*_ENDINGS, *_ABORTS):
+        native = None
+    if (word := _word(native or reason)) in _ABORTS:
+        raise PutOff("model_error", f"The model server aborted the call, with {word!r}.")
+    if word not in _ENDINGS:
+        raise ValueError(f"its finish reason, {native or reason!r}, is no normal end")
+    return _ENDINGS[word] or _ENDINGS.get(_word(reason))
+
+
+def incomplete_reason(ending: str | None) -> str | None:
+    """The Responses API has just two words for why a reply is not whole."""
+    if ending in (CUT_OFF, OVERFLOW, REPETITION):
+        return CUT_OFF
+    return FILTERED if ending == FILTERED else None
+
+
+def _word(reason: object) -> str:
+    """Gemini writes some reasons as `function_call_filter: MALFORMED_FUNCTION_CALL`."""
+    return str(reason).rpartition(":")[2].strip().lower()

@@ -64,6 +64,9 @@ class Attempt:
         earlier = info.heartbeat_details[0] if info.heartbeat_details else vars(step.setbacks)
         self._step = step
         self._faults, self._waits = earlier["faults"], earlier["waits"]
+        # A local attempt leaves only a count, so its fault is taken to be like the next.
+        self._last: str | None = earlier.get("last")
+        self._alike: int = earlier.get("alike", self._faults)
         self.local = info.is_local
         self.retries = info.attempt - 1 + step.setbacks.faults + step.setbacks.waits
         self.maybe_repeat = bool(self.retries or step.setbacks.unheard)
@@ -72,7 +75,12 @@ class Attempt:
         self.stalled: str | None = None
 
     def details(self) -> dict[str, Any]:
-        return {"faults": self._faults, "waits": self._waits, "stalled": self.stalled}
+        counts = {"faults": self._faults, "waits": self._waits, "alike": self._alike}
+        return counts | {"last": self._last, "stalled": self.stalled}
+
+    def in_a_row(self, fault: Fault) -> int:
+        """How many tries have ended like this one, with no other fault between."""
+        return self._alike + 1 if self._last in (None, _sort(fault)) else 1
 
     @property
     def left_to_queue(self) -> bool:
@@ -143,6 +151,8 @@ class Attempt:
             kind=fault.kind,
             cause=failure.cause,
         )
+        if not waiting:
+            self._alike, self._last = self.in_a_row(fault), _sort(fault)
         self.count(wait=waiting)
         delay = timedelta(seconds=fault.retry_after) if fault.retry_after else None
         setbacks = Setbacks(faults=self._faults, waits=self._waits)
@@ -152,3 +162,7 @@ class Attempt:
         self._waits += wait
         self._faults += not wait
         activity.heartbeat(self.details())
+
+
+def _sort(fault: Fault) -> str:
+    return f"{type(fault).__name__} {fault.kind}"

@@ -9,6 +9,7 @@ from perdure.activities.host import THIS_HOST
 from perdure.activities.perform import Context, perform
 from perdure.agents.choose import harness_for
 from perdure.agents.detached import AGENT_LOST, Harness
+from perdure.agents.finishing import has_finished
 from perdure.environments import recovery
 from perdure.environments.catalog import Catalog
 from perdure.environments.replay import Diverged, replay
@@ -50,8 +51,8 @@ class EnvironmentSteps:
             return None
         sent = step.name == "tool" and (context.maybe_repeat or not isinstance(fault, Untrusted))
         recovery.check_tries(episode, fault, step.tries)
-        spec = context.plan.recipe.environment
-        loss = recovery.loss_of(spec, episode, step.name, fault, sent=sent)
+        spec, finished = context.plan.recipe.environment, has_finished(episode)
+        loss = recovery.loss_of(spec, episode, step.name, fault, sent=sent, finished=finished)
         log.warning("state lost", remedy=loss.remedy, kind=loss.kind, cause=loss.cause)
         return context.record(lost=loss)
 
@@ -69,6 +70,9 @@ class ResourceSteps(EnvironmentSteps):
         episode = context.episode
         if episode.tools is None:
             return await self._begin(context)
+        # The run has turned its score down, since the agent was given a broken tool.
+        if episode.ended and not episode.failure:
+            return await self._begin(context, restarted=True)
         if episode.branch and not episode.restored:
             return await self._restore(context) if episode.branch.replay else context.record()
         if self.resources(context).survives_close:
@@ -101,7 +105,8 @@ class ResourceSteps(EnvironmentSteps):
             try:
                 return await self._replayed(context, rebuilt=True)
             except Diverged as what:
-                recovery.check_restart(context.plan.recipe.environment, episode, loss, str(what))
+                spec, finished = context.plan.recipe.environment, has_finished(episode)
+                recovery.check_restart(spec, episode, loss, str(what), finished=finished)
                 log.warning("beginning again", cause=what)
         return await self._begin(context, restarted=True)
 
@@ -167,4 +172,5 @@ def _closed_by_its_failure(context: Context) -> Loss:
     """For a retry. A tool call that is still due may be one that the failure cut off."""
     spec, episode = context.plan.recipe.environment, context.episode
     fault = Fault(LOST, "The environment was closed when the episode failed.")
-    return recovery.loss_of(spec, episode, "seed", fault, sent=bool(episode.pending))
+    sent, finished = bool(episode.pending), has_finished(episode)
+    return recovery.loss_of(spec, episode, "seed", fault, sent=sent, finished=finished)

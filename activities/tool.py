@@ -1,20 +1,34 @@
-"""One tool call."""
+"""One tool call, and whose doing it is when that goes wrong."""
+
+from typing import Any
 
 from temporalio import activity
 
+from perdure.activities.attempt import Attempt
 from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
-from perdure.errors import Permanent
+from perdure.environments.bad_values import BadValue
+from perdure.environments.harbor.resources import stopped
+from perdure.environments.harbor.task import HARBOR
+from perdure.environments.resources import TIMEOUT, Observed, failed
+from perdure.errors import LOST, Fault, Permanent
 from perdure.journal.delta import diff
-from perdure.journal.record import Record
+from perdure.journal.record import Record, Trouble
 from perdure.messages import Progress, Step
+from perdure.recipe.desktop import DESKTOP
 from perdure.text import one_line
+
+_TOO_SLOW = "tool_timeout"
+_SLOW_TRIES = 2
+"""One time-out may be a stall of the machine or the server. So many are the call's own."""
+_STOPS = 3
+"""A sandbox may be lost before a command is sent. If two new ones follow it, the command did it."""
 
 
 class ToolStep(EnvironmentSteps):
     @activity.defn(name="tool")
     async def call(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._call, on_fault=self.note_a_loss)
+        return await perform(self.journal, step, self._call, on_fault=self._on_fault)
 
     async def _call(self, context: Context) -> Record:
         episode = context.episode
@@ -25,10 +39,54 @@ class ToolStep(EnvironmentSteps):
                 f"The agent went to run {one_line(call.name, 80)}, but environment.tools is false: "
                 "the verifier grades calls that were not run. Set agent.execute_tools to false.",
             )
-        result = await self.resources(context).call(context.session, call)
-        move = context.agent.observe(episode, call, result)
-        return context.record(
-            **vars(move),
-            result=None if move.items == result.items(call) else result.digest(call),
-            environment=diff(episode.environment, result.state),
-        )
+        # The session has just been rebuilt without this call, so its server is alive and well.
+        if episode.losses.count(_TOO_SLOW) >= _SLOW_TRIES and _times_its_tools(context):
+            return _timed_out(context, seconds=context.plan.recipe.limits.tool)
+        return _record(context, await self.resources(context).call(context.session, call))
+
+    def _on_fault(self, context: Context, fault: Fault) -> Record | None:
+        if fault.kind == LOST and _stops_its_sandbox(context):
+            return _record(context, stopped(context.session), cut_off=True)
+        if loss := self.note_a_loss(context, fault):
+            return loss
+        tries = Attempt(context.step).in_a_row(fault)
+        if isinstance(fault, BadValue) and tries >= context.step.tries:
+            seen = failed(context.session, fault.name, fault.for_the_model, str(fault))
+            return _record(context, seen)
+        if fault.kind == _TOO_SLOW and tries >= _SLOW_TRIES and _times_its_tools(context):
+            return _timed_out(context)
+        return None
+
+
+def _times_its_tools(context: Context) -> bool:
+    """A sandbox or a desktop stops its commands sooner, and a stepwise judge is no tool."""
+    kind = context.plan.recipe.environment.type
+    return kind not in (HARBOR, DESKTOP) and not context.episode.stepwise
+
+
+def _stops_its_sandbox(context: Context) -> bool:
+    again = context.episode.losses.count(LOST) + 1 >= _STOPS
+    return again and context.plan.recipe.environment.type == HARBOR
+
+
+def _timed_out(context: Context, **fields: Any) -> Record:
+    limit, name = context.plan.recipe.limits.tool, one_line(context.episode.pending[0].name, 80)
+    told = f"The call was given up after {limit:g} s."
+    seen = failed(context.session, TIMEOUT, told, f"{name}() outlasted limits.tool, {limit:g} s")
+    return _record(context, seen, cut_off=True, **fields)
+
+
+def _record(context: Context, seen: Observed, **fields: Any) -> Record:
+    episode = context.episode
+    call = episode.pending[0]
+    move = context.agent.observe(episode, call, seen)
+    # An episode that was made from another cannot begin again, so its score is never held.
+    if seen.cause and not episode.branch:
+        fields["trouble"] = Trouble(cause=seen.cause, episodes=context.plan.episodes)
+    return context.record(
+        **vars(move),
+        result=None if move.items == seen.items(call) else seen.digest(call),
+        tool_error=seen.error or ("bad_arguments" if seen.invalid else None),
+        environment=diff(episode.environment, seen.state),
+        **fields,
+    )

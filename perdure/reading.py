@@ -70,6 +70,9 @@ def _step(record: Record, turn: int) -> Iterator[Entry]:
     if record.rebuilt or record.restarted:
         yield Entry("recovery", "rebuilt by replay" if record.rebuilt else "begun again")
     yield from map(_item, record.observation + record.prompt + record.items)
+    if record.tool_error:
+        cause = f": {record.trouble.cause}" if record.trouble else ""
+        yield Entry("tool error", record.tool_error + cause)
     if record.termination:
         yield Entry("ending", record.termination)
     if verdict := record.verdict:

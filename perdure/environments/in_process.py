@@ -2,16 +2,19 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from perdure.environments.bad_values import BadValue, is_bad_value
 from perdure.environments.definition import check_class, returns_something, tools_of
 from perdure.environments.graders.grader import Grader
 from perdure.environments.python import Environment
-from perdure.environments.resources import Observed, Session, mistake, unknown_tool
+from perdure.environments.resources import TOOL_ERROR, Observed, Session, mistake, unknown_tool
 from perdure.environments.state import from_json, save
 from perdure.environments.user_code import as_content, describe, invoke, still_running
 from perdure.errors import Fault, Permanent, ToolError, Transient, suggest
@@ -63,7 +66,13 @@ class InProcess:
             try:
                 result = await invoke(session.episode, getattr(environment, call.name), **arguments)
             except ToolError as error:
-                result = json.dumps({"error": str(error)})
+                said = as_content(json.dumps({"error": str(error)}), call.name)
+                return Observed(said, save(environment), error=TOOL_ERROR)
+            except Exception as error:
+                if is_bad_value(error):
+                    cause = f"{call.name}() raised {describe(error)}"
+                    raise BadValue(cause, error, call.arguments) from error
+                raise
             return Observed(as_content(result, call.name), save(environment))
 
     async def verify(self, session: Session, response: Response) -> Verdict:
@@ -107,4 +116,16 @@ def _as_verdict(given: Any) -> Verdict:
         )
     # NumPy's numbers and arrays have tolist().
     info = to_jsonable_python(dict(verdict.info), fallback=lambda value: value.tolist())
-    return Verdict(float(verdict.reward), bool(verdict.mask_sample), parse_json(json.dumps(info)))
+    stored = parse_json(json.dumps(_without_huge_numbers(info)))
+    return Verdict(float(verdict.reward), bool(verdict.mask_sample), stored)
+
+
+def _without_huge_numbers(value: Any) -> Any:
+    """An integer that no float can hold becomes its digits, as text."""
+    if isinstance(value, dict):
+        return {key: _without_huge_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_huge_numbers(inner) for inner in value]
+    # Decimal, since str() refuses more than 4,300 digits.
+    huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    return f"{Decimal(value):f}" if huge else value

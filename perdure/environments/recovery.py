@@ -14,7 +14,13 @@ MAX_LOSSES = 10
 
 
 def loss_of(
-    spec: EnvironmentSpec, episode: Episode, step: StepName, fault: Fault, *, sent: bool
+    spec: EnvironmentSpec,
+    episode: Episode,
+    step: StepName,
+    fault: Fault,
+    *,
+    sent: bool,
+    finished: bool,
 ) -> Loss:
     """Raises Spent if nothing may be done. `sent`: a tool call that has no record may have run."""
     untouched = not (episode.touched or sent)
@@ -26,7 +32,7 @@ def loss_of(
         raise Spent(fault.kind, f"{cause} `environment.recovery: fail` forbids a replay.")
     loss = Loss(step=step, kind=fault.kind, cause=cause, remedy=remedy)
     if remedy == "restart":
-        check_restart(spec, episode, loss)
+        check_restart(spec, episode, loss, finished=finished)
     return loss
 
 
@@ -43,9 +49,15 @@ def check_tries(episode: Episode, fault: Fault, tries: int) -> None:
         raise Spent(fault.kind, f"{fault} That makes {len(kinds)} tries, each in a new session.")
 
 
-def check_restart(spec: EnvironmentSpec, episode: Episode, loss: Loss, why: str = "") -> None:
-    """Raises Spent unless the episode may be sampled again. A loss at the seed is a retry's."""
-    out_of_time = episode.termination == OUT_OF_TIME or loss.kind == "tool_timeout"
+def check_restart(
+    spec: EnvironmentSpec, episode: Episode, loss: Loss, why: str = "", *, finished: bool
+) -> None:
+    """Raises Spent unless the episode may be sampled again. A loss at the seed is a retry's.
+
+    `finished`: the agent has given its answer, or its turn has ended in some other way.
+    """
+    kinds = (*episode.losses, loss.kind)
+    out_of_time = episode.termination == OUT_OF_TIME or "tool_timeout" in kinds
     if episode.branch:
         reason = "It was made from another episode, so it cannot begin again."
     elif spec.fixed_desktop and not _retried_after_a_loss(episode):
@@ -56,6 +68,8 @@ def check_restart(spec: EnvironmentSpec, episode: Episode, loss: Loss, why: str 
         reason = "A verifier's fault earns no second sample, short of `perdure retry`."
     elif loss.step != "seed" and out_of_time:
         reason = "A call that ran out of time earns no second sample, short of `perdure retry`."
+    elif loss.step != "seed" and finished:
+        reason = "An agent that has finished earns no second sample, short of `perdure retry`."
     elif episode.restarts >= spec.max_restarts * (episode.round + 1):
         reason = "It has had its environment.max_restarts."
     else:

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
+from perdure.environments.bad_values import BadValue
 from perdure.environments.resources import Observed, Resources, Session
 from perdure.errors import Fault
 from perdure.items import text_of, user_message
@@ -40,9 +41,11 @@ async def replay(
             pending += record.calls
             if record.step == "tool" and not record.lost and record.termination != OUT_OF_TIME:
                 call, step = pending.pop(0), replace(session, position=position, state=seen.state)
-                seen = await resources.call(step, call)
                 pending = [] if record.drop_calls else pending
-                found = found or _at_a_call(turn, call, record, seen)
+                if now := await _again(resources, step, call, record):
+                    seen, found = now, found or _at_a_call(turn, call, record, now)
+                else:
+                    seen = replace(seen, state=patched(seen.state, record.environment))
         if found and strict:
             raise Diverged(found)
     except (Fault, Diverged, asyncio.CancelledError) as error:
@@ -53,6 +56,20 @@ async def replay(
                 await resources.close(replace(session, state=seen.state))
         raise
     return replace(seeded, state=seen.state), found
+
+
+async def _again(
+    resources: Resources, session: Session, call: ToolCall, record: Record
+) -> Observed | None:
+    """None if the call never came back, or raises what it raised before."""
+    if record.cut_off:
+        return None
+    try:
+        return await resources.call(session, call)
+    except BadValue as fault:
+        if fault.name != record.tool_error:
+            raise
+        return None
 
 
 def _at_the_seed(resources: Resources, record: Record, seen: Observed) -> Difference | None:

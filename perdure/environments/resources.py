@@ -15,6 +15,8 @@ from perdure.types import EpisodeId, Json, Response, StepName, Task, ToolCall, V
 
 Content: TypeAlias = str | list[Json]
 """Text, or Responses API content parts."""
+TIMEOUT = "timeout"
+TOOL_ERROR = "tool_error"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Observed:
     state: Json
     invalid: bool = False
     """The call named no tool or did not fit its schema, so nothing ran."""
+    error: str | None = None
+    """The kind of mistake that the agent made."""
+    cause: str | None = None
+    """For the user, if a broken tool or too short a limit would look the same as that mistake."""
     unlabelled: bool = False
     """A seed may have made something that only its state, not the episode's id, leads back to."""
     stepwise: bool = False
@@ -111,9 +117,14 @@ def session_of(
     return Session(at.id, at.position, Task(row.fields), at.tools or (), *rest)
 
 
-def mistake(session: Session, problem: str) -> Observed:
+def mistake(session: Session, problem: str, kind: str = "bad_arguments") -> Observed:
     """For a call that could not be run."""
-    return Observed(json.dumps({"error": problem}), session.state, invalid=True)
+    return Observed(json.dumps({"error": problem}), session.state, invalid=True, error=kind)
+
+
+def failed(session: Session, kind: str, problem: str, cause: str) -> Observed:
+    """For a call that ran and gave no result. Its changes are discarded."""
+    return Observed(json.dumps({"error": problem}), session.state, error=kind, cause=cause)
 
 
 def unknown_tool(
@@ -122,4 +133,5 @@ def unknown_tool(
     offered = [tool["name"] for tool in session.tools if allowed(str(tool.get("name") or ""))]
     if call.name in offered:
         return None
-    return mistake(session, f"Unknown tool {shorten(call.name, 80)!r}. {suggest('', offered)}")
+    problem = f"Unknown tool {shorten(call.name, 80)!r}. {suggest('', offered)}"
+    return mistake(session, problem, "unknown_tool")

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,10 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
             future.set_exception(error if plain else RuntimeError(describe(error)))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return await asyncio.wrap_future(future)
+    # asyncio passes on a copy of this one, which has lost the line that raised it.
+    with suppress(TimeoutError):
+        await asyncio.wrap_future(future)
+    return future.result()
 
 
 def describe(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from perdure.journal.record import (
     Loss,
     Record,
     Reply,
+    Trouble,
 )
 from perdure.journal.tokens import Tokens, with_tokens
 from perdure.types import EpisodeId, Failure, Json, StepName, ToolCall, Verdict, Version
@@ -29,7 +30,10 @@ class Episode:
     size: int = 0
     last: Record | None = None
     due: StepName | None = "seed"
-    """After a failure's outcome this is the seed again, which is where a retry begins."""
+    """After a failure's outcome this is the seed again, which is where a retry begins.
+
+    So it is after a score with `troubles`, which the run may yet turn down.
+    """
     round: int = 0
     """The first round that has no outcome. Each `perdure retry` plays a new one."""
 
@@ -82,6 +86,9 @@ class Episode:
     earlier_failures: tuple[Failure, ...] = ()
     left_open: tuple[str, ...] = ()
     tool_errors: tuple[str, ...] = ()
+    tools_worked: tuple[str, ...] = ()
+    troubles: dict[str, Trouble] = field(default_factory=dict)
+    """The first of each tool that has not worked in this episode."""
     turns: int = 0
     retries: int = 0
     rebuilds: int = 0
@@ -158,13 +165,16 @@ class Episode:
             seconds=was.seconds + seconds,
             agent_seconds=was.agent_seconds + seconds * (record.step in AGENTS_TURN),
         )
+        if record.step == "tool" and was.pending and not record.lost:
+            now = now._with_result(was.pending[0].name, record)
         now = now._with_gateway(record) if now.detached else now
         resumed = was.lost.step if was.lost and record.rebuilt else None
         return replace(now, due=resumed or now._due_after(record))
 
     def _reopened(self) -> Self:
-        failed = (self.failure,) if self.failure else ()
-        earlier = self.earlier_failures + failed
+        if not self.failure:
+            return self._begun_again()
+        earlier = (*self.earlier_failures, self.failure)
         return replace(self, failure=None, earlier_failures=earlier, losses=(), host=None)
 
     def _begun_again(self) -> Self:
@@ -199,6 +209,16 @@ class Episode:
         if record.step == "tool" and (self.losses or not self.touched):
             return replace(self, touched=True, losses=())
         return replace(self, lost=None) if self.lost else self
+
+    def _with_result(self, tool: str, record: Record) -> Self:
+        if tool in self.tools_worked:
+            return self
+        if record.trouble:
+            return replace(self, troubles={tool: record.trouble} | self.troubles)
+        if record.tool_error or not record.items:
+            return self
+        troubles = {name: trouble for name, trouble in self.troubles.items() if name != tool}
+        return replace(self, tools_worked=(*self.tools_worked, tool), troubles=troubles)
 
     def _with_gateway(self, record: Record) -> Self:
         told = {} if record.call is None else {record.call: len(self.items)}
@@ -255,7 +275,7 @@ class Episode:
             case "close_resources":
                 return "outcome"
             case "outcome":
-                return "seed" if self.failure else None
+                return "seed" if self.failure or self.troubles else None
 
 
 def _total(usage: Json | None, more: Json | None) -> Json | None:

@@ -17,6 +17,7 @@ _OF_ITS_RUN = {
     "restarted",
     "host",
     "agent_hosts",
+    "trouble",
 }
 
 

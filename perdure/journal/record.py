@@ -36,6 +36,14 @@ class Loss(Value):
     remedy: Literal["replay", "restart"]
 
 
+class Trouble(Value):
+    """A tool raised or ran out of time. That is the agent's doing, if the tool ever works."""
+
+    cause: str
+    episodes: int
+    """How many the run had then. It may grow, and its log must still be read the same way."""
+
+
 class Asked(Value):
     """A request to the gateway, as what is new since the call `base`."""
 
@@ -97,6 +105,9 @@ class Record(Value):
     """If the agent reworded a tool's result: a digest of the result itself, to check a replay."""
     tool_error: str | None = None
     """The kind of mistake that the agent made in this tool call, if it made one."""
+    trouble: Trouble | None = None
+    cut_off: bool = False
+    """The call never came back, so a replay does not make it."""
     environment: Json | None = None
     """A delta on the environment's state."""
     agent: Json | None = None

@@ -1,9 +1,10 @@
 """A run is a log of entries: episodes started and ended, and what its users asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from perdure.journal.plan import Plan
+from perdure.journal.record import Trouble
 from perdure.types import Failure, Value, Version
 
 Slot: TypeAlias = tuple[int, int]
@@ -16,6 +17,7 @@ IGNORED = "model_ignored_request"
 FORBIDDEN = "model_forbidden"
 _LIKELY_EVERYWHERE = (IGNORED, FORBIDDEN)
 """Kinds of failure that are mostly the whole run's, though one task alone can bring them about."""
+NEVER_WORKED = "tool_never_worked"
 FEW = 3
 """So many tasks with one of those, and no score between, halt the run."""
 STREAK = 16
@@ -41,6 +43,8 @@ class Result:
     restarts: int = 0
     tool_errors: dict[str, int] = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)
+    tools_worked: tuple[str, ...] = ()
+    troubles: dict[str, Trouble] = field(default_factory=dict)
 
 
 class Gate(Value):
@@ -75,6 +79,12 @@ class RunState:
     cancelling: set[Slot] = field(default_factory=set)
     streak: list[Result] = field(default_factory=list)
     resumed: set[Slot] = field(default_factory=set)
+    tools_worked: set[str] = field(default_factory=set)
+    held: dict[Slot, Result] = field(default_factory=dict)
+    """Scores that may be the doing of a broken tool, since it has yet to work in any episode.
+
+    A score is final, so until that is settled each counts as a failure, and has not arrived.
+    """
     paused: bool = False
     cancelled: bool = False
 
@@ -88,6 +98,8 @@ class RunState:
             self.requeued.pop(slot, None)
         if entry.command:
             self._obey(entry.command)
+        if self.held and not self.running:
+            self._settle()
 
     @property
     def pending(self) -> int:
@@ -97,9 +109,11 @@ class RunState:
     def suspect(self) -> Failure | None:
         """A fault that seems to hit every episode. None start until one in flight disproves it."""
         failures = [result.failure for result in self.streak if result.failure]
-        refusal = next((failure for failure in failures if failure.kind == REFUSED), None)
-        if refusal:
-            return refusal
+        certain = (failure for failure in failures if failure.kind in (REFUSED, NEVER_WORKED))
+        if halting := next(certain, None):
+            return halting
+        if tool := self._broken_tool():
+            return _never_worked(self._troubled_by(tool)[0], tool).failure
         likely = [result for result in self.streak if result.termination in _LIKELY_EVERYWHERE]
         if _tasks(likely) >= min(FEW, self.plan.tasks):
             return likely[-1].failure
@@ -120,7 +134,7 @@ class RunState:
     def never_answered(self) -> bool:
         """Whether every episode so far has failed before its first reply."""
         answered = any(not result.failure or result.numbers["turns"] for result in self.arrivals)
-        return bool(self.arrivals) and not self.running and not answered
+        return bool(self.arrivals) and not (self.running or self.held or answered)
 
     def stands(self, result: Result) -> bool:
         """False for a failure that is being retried."""
@@ -135,14 +149,59 @@ class RunState:
     def _end(self, result: Result) -> None:
         del self.running[result.slot]
         self.cancelling.discard(result.slot)
-        self.results[result.slot] = result
-        self.arrivals.append(result)
+        if not self.tools_worked.issuperset(result.tools_worked):
+            self.tools_worked.update(result.tools_worked)
+            for cleared in [held for held in self.held.values() if not self._unproven(held)]:
+                self._arrive(cleared)
+        if not result.failure and (tool := self._unproven(result)):
+            self.held[result.slot] = result
+            self.results[result.slot] = _never_worked(result, tool)
+        else:
+            self._arrive(result)
         if result.failure is None:
             self.streak.clear()
         # Those that have halted the run once do not count, or bad rows would halt every resume.
         elif result.slot not in self.resumed:
             kinds = (REFUSED,) if result.round else _SERVER_FAULTS
-            self.streak += [result] * (result.failure.kind in kinds)
+            in_a_tool = (result.failure.step, result.failure.kind) == ("tool", "environment_error")
+            if result.failure.kind in kinds or (in_a_tool and not result.round):
+                self.streak.append(result)
+
+    def _arrive(self, result: Result) -> None:
+        self.held.pop(result.slot, None)
+        self.results[result.slot] = result
+        self.arrivals.append(result)
+
+    def _unproven(self, result: Result) -> str | None:
+        return next((tool for tool in result.troubles if tool not in self.tools_worked), None)
+
+    def _troubled_by(self, tool: str) -> list[Result]:
+        return [result for result in self.held.values() if tool in result.troubles]
+
+    def _broken_tool(self, *, at_the_end: bool = False) -> str | None:
+        """One that has failed in a streak's worth of tasks, or in the end in most of them."""
+        tools = {tool for result in self.held.values() for tool in result.troubles}
+        for tool in sorted(tools - self.tools_worked):
+            troubled = self._troubled_by(tool)
+            if _tasks([result for result in troubled if result.slot not in self.resumed]) >= STREAK:
+                return tool
+            if at_the_end and _tasks(troubled) >= FEW:
+                scored = [result for result in self.results.values() if not result.failure]
+                if _tasks(troubled) > _tasks([*scored, *self.held.values()]) / 2:
+                    return tool
+        return None
+
+    def _settle(self) -> None:
+        """With none in flight, a broken tool halts the run. At its end, all other scores stand."""
+        size = max(t.episodes for result in self.held.values() for t in result.troubles.values())
+        at_the_end = self.cancelled or (len(self.results) >= size and not self.requeued)
+        while tool := self._broken_tool(at_the_end=at_the_end):
+            for result in self._troubled_by(tool):
+                self._arrive(failed := _never_worked(result, tool))
+                self.streak.append(failed)
+        if at_the_end:
+            for result in list(self.held.values()):
+                self._arrive(result)
 
     def _obey(self, command: Command) -> None:
         match command:
@@ -151,13 +210,23 @@ class RunState:
                 self.requeued |= dict.fromkeys(again)
                 self.cancelled, self.streak = False, []
             case "retry":
-                self.requeued |= {s: None for s, result in self.results.items() if result.failure}
+                failed = (slot for slot, result in self.results.items() if result.failure)
+                self.requeued |= {slot: None for slot in failed if slot not in self.held}
                 self.streak, self.resumed = [], set()
             case "pause" | "unpause":
                 self.paused = command == "pause"
             case "cancel":
                 self.cancelled, self.paused = True, False
                 self.cancelling, self.requeued = set(self.running), {}
+
+
+def _never_worked(result: Result, tool: str) -> Result:
+    cause = (
+        f"The tool {tool} has never once worked: {result.troubles[tool].cause}. Mend it or raise "
+        "the limit, and use `perdure retry`. For a mistake of the model's, raise perdure.ToolError."
+    )
+    failure = Failure(step="tool", kind=NEVER_WORKED, cause=cause, permanent=True)
+    return replace(result, termination=NEVER_WORKED, reward=None, masked=False, failure=failure)
 
 
 def _tasks(results: list[Result]) -> int:

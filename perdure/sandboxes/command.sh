@@ -4,6 +4,7 @@
 
 supervise() {
     (set -C && : >claim) 2>/dev/null || return
+    echo "$BASHPID" >supervisor
     mkfifo out first count last never
     # The readers must not hold `alive`: a background job of the command can keep them going.
     { head -c "$keep" >head; cat >/dev/null; } <first 9>&- &
@@ -71,10 +72,13 @@ attach() {
     exec 9>&-
     read -rt "$wait" -u 8
     if (($? > 128)); then
+        # The command may have stopped the very timer that is to end it.
+        kill -CONT -- "-$(<supervisor)" 2>/dev/null
         echo "perdure running"
         return
     fi
-    [[ -e claim ]] || : >full || return
+    # A command that has removed this folder must not be run again for want of its claim.
+    [[ -e claim || ! . -ef $dir ]] || : >full || return
     local status=killed size=0
     [[ -s status ]] && read -r status <status
     [[ -s size ]] && read -r size <size

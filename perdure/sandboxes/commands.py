@@ -20,6 +20,8 @@ _WAIT = 60
 """Seconds before a waiter reports back, so that no connection has to last as long as a command."""
 _REPORT = re.compile(rb"^perdure (running|killed|late|\d+) ?(\d*)\n", re.MULTILINE)
 _NO_SHELL = re.compile("not found|no such file|exec format|permission denied", re.IGNORECASE)
+_DISK = re.compile("No space left|Input/output error")
+_NO_USER = re.compile("unable to find (user|group)|no matching entries in", re.IGNORECASE)
 
 
 class Wrecked(Exception):
@@ -68,11 +70,12 @@ async def start(sandbox: Sandbox, command: Command) -> None:
 
 async def run_once(sandbox: Sandbox, command: Command) -> Result:
     """Start the command unless an earlier attempt did, and wait for it. Raises Wrecked."""
-    script, silences = _script(sandbox, command, _WAIT), 0
+    wait = min(_WAIT, command.seconds + 5)
+    script, silences = _script(sandbox, command, wait), 0
     while True:
         try:
-            async with asyncio.timeout(_WAIT + 120):
-                ran = await sandbox.run("echo entered; exec bash -s", script, user=command.user)
+            async with asyncio.timeout(wait + 120):
+                ran = await _enter(sandbox, "exec bash -s", script, command.user)
         except TimeoutError:
             raise Transient(ERROR, f"{sandbox.id} has stopped answering.") from None
         if (report := _REPORT.search(ran.output)) and not ran.status:
@@ -83,6 +86,15 @@ async def run_once(sandbox: Sandbox, command: Command) -> Result:
             raise _trouble(sandbox, ran)
         else:
             await asyncio.sleep(silences - 1)
+
+
+async def check(sandbox: Sandbox, script: str, answer: bytes) -> None:
+    """Raises Wrecked unless the script, run as root, prints the answer at one of two tries."""
+    # What the agent has left running may kill the first.
+    for _ in range(2):
+        if answer in (ran := await _enter(sandbox, f"set -e\n{script}", b"", "root")).output:
+            return
+    raise _trouble(sandbox, ran)
 
 
 def gap(dropped: int) -> str:
@@ -123,6 +135,19 @@ async def stop_services(sandbox: Sandbox, user: str | None) -> None:
     await sandbox.run(script, user=user)
 
 
+async def _enter(sandbox: Sandbox, script: str, stdin: bytes, user: str | None) -> Ran:
+    try:
+        return await sandbox.run(f"echo entered; {script}", stdin, user=user)
+    except Transient as fault:
+        # Root has entered before, so if it cannot now, the list of users is gone.
+        if fault.kind == ERROR and _NO_USER.search(str(fault)):
+            if user not in (None, "root"):
+                await _enter(sandbox, ":", b"", "root")
+                raise
+            raise Wrecked("its list of users is damaged") from None
+        raise
+
+
 def _marked(sandbox: Sandbox) -> str:
     return f"grep -sF -e {shlex.quote(f'{_MARK}={sandbox.home}')}"
 
@@ -157,7 +182,8 @@ def _result(status: str, size: int, ends: bytes) -> Result:
 
 def _trouble(sandbox: Sandbox, ran: Ran) -> Exception:
     said = ending_of(ran.errors, 300)
-    # The disk may be one that others have filled.
-    if "No space left" in said or not (ran.output.startswith(b"entered") or _NO_SHELL.search(said)):
+    # The disk is the machine's, and others may have filled it.
+    broken = ran.output.startswith(b"entered") or not ran.status or _NO_SHELL.search(said)
+    if _DISK.search(ran.errors) or not broken:
         return Transient(ERROR, f"{sandbox.id} cannot run a command: {said}")
     return Wrecked(said)

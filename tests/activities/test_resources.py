@@ -72,11 +72,11 @@ async def test_r14_the_agents_time_limit_in_a_tool_keeps_the_credit(client, mode
     assert (outcome.reward, outcome.termination) == (1, "agent_time_limit")
 
 
-async def test_a_tool_that_hangs_on_every_try_is_a_failure(client, model):
-    model.script = in_turn(calls(("block", {})))
+async def test_a_tool_that_hangs_is_given_up_and_its_thread_is_reported(client, model):
+    model.script = in_turn(calls(("block", {})), says("done"))
     outcome = await client.episode({"environment": Slow, "limits": {"tool": 0.2}}, task(0))
 
-    assert (outcome.step, outcome.kind, OUTSIDE) == ("tool", "tool_timeout", {})
+    assert (outcome.reward, outcome.termination, OUTSIDE) == (0, "completed", {})
     assert outcome.row["perdure"]["left_open"] == [
         "the resources: block() was cut off, and is still running."
     ]

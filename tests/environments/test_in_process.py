@@ -1,18 +1,23 @@
 import enum
 import json
 import math
+import re
+import ssl
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
 import perdure
+from perdure.environments.bad_values import BadValue
 from perdure.environments.counter import Counter
 from perdure.environments.in_process import InProcess
 from perdure.environments.resources import Session
 from perdure.errors import BadInput, Permanent, Transient
+from perdure.journal.record import Record
 from perdure.types import EpisodeId, ToolCall
 
 
@@ -162,6 +167,66 @@ async def test_a_tool_that_the_row_offers_and_the_class_lacks_is_a_fault_not_a_z
         await TOY.call(offered, call("plase"))
 
 
+async def fault_of(work, argument=""):
+    class Doing(perdure.Environment):
+        @perdure.tool
+        def do(self, argument: str):
+            work(argument)
+
+    resources = InProcess(Doing, {})
+    with pytest.raises(Transient, match=r"do\(\) raised .*test_in_process.py, line") as raised:
+        await resources.call(
+            replace(session(), tools=resources.tools), call("do", argument=argument)
+        )
+    return raised.value
+
+
+def raising(error):
+    def work(_):
+        raise error
+
+    return work
+
+
+@pytest.mark.parametrize(
+    ("work", "argument", "kind"),
+    [
+        (int, "one", "ValueError"),
+        (json.loads, "{", "JSONDecodeError"),
+        ({}.__getitem__, "a", "KeyError"),
+        (abs, "a", "TypeError"),
+        (eval, "1 / 0", "ZeroDivisionError"),
+        (eval, "1 +", "SyntaxError"),
+        (eval, "tau", "NameError"),
+        (re.compile, "(", re.error.__name__),
+        (open, "/absent", "FileNotFoundError"),
+        (open, "/", "IsADirectoryError"),
+        (open, "x" * 300, "OSError"),
+        (lambda argument: argument.uper(), "", None),
+        (raising(ConnectionError), "", None),
+        (raising(TimeoutError), "", None),
+        (raising(RuntimeError), "", None),
+        (raising(ssl.SSLCertVerificationError), "", None),
+    ],
+)
+async def test_errors_for_a_bad_value_are_told_from_faults(work, argument, kind):
+    fault = await fault_of(work, argument)
+
+    assert (fault.name if isinstance(fault, BadValue) else None) == kind
+
+
+async def test_the_model_is_told_no_path_or_secret_but_its_own(monkeypatch, tmp_path):
+    monkeypatch.setenv("SEARCH_TOKEN", "hunter2-hunter2")
+    said = "3/4 of hunter2-hunter2 at https://me:pw@db.example/x or /their/own"
+    unread = await fault_of(lambda name: Path(tmp_path, name).read_text(), "notes.txt")
+    refused = await fault_of(raising(ValueError(said)), "/their/own")
+
+    assert (
+        unread.for_the_model == "FileNotFoundError: [Errno 2] No such file or directory: '[hidden]'"
+    )
+    assert refused.for_the_model == "ValueError: 3/4 of [hidden] at [hidden] or /their/own"
+
+
 class Secretive(perdure.Environment):
     _count: int = 0
 
@@ -205,6 +270,16 @@ async def test_numpy_values_make_a_verdict():
     assert await TOY.verify(session(verdict=given), perdure.Response({})) == perdure.Verdict(
         0.5, info={"ok": True, "parts": [0, 1]}
     )
+
+
+async def test_nan_and_huge_integers_in_a_verdicts_info_cost_no_score():
+    info = {"ratio": math.nan, "big": 10**30, "answers": [{"parsed": -(10**5000)}]}
+
+    verdict = await TOY.verify(session(verdict=perdure.Verdict(1, info=info)), perdure.Response({}))
+
+    stored = Record.model_validate_json(Record(step="verify", verdict=verdict).model_dump_json())
+    assert math.isnan(stored.verdict.info.pop("ratio"))
+    assert stored.verdict.info == {"big": 10**30, "answers": [{"parsed": "-1" + "0" * 5000}]}
 
 
 class Needy(perdure.Environment):

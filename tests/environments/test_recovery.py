@@ -126,11 +126,41 @@ async def test_an_episode_waits_for_a_server_that_is_down_and_may_be_cancelled(
     assert ([tally(outcome) async for outcome in run], len(model.requests)) == ([(1, 1, 0)], 3)
 
 
-async def test_a_call_that_always_hangs_fails_by_its_own_name(client, gym):
-    gym.after["increment_counter"] = [hang] * 3
+async def test_a_call_that_hangs_in_two_sessions_is_an_observation_and_has_no_effect(
+    client, model, gym
+):
+    gym.after["increment_counter"], gym.after["verify"] = [None, hang, None, hang], [drop]
+    adds = (("increment_counter", {"count": count}) for count in (1, 99, 2))
+    model.script = in_turn(calls(*adds), says("done"))
+    outcome = await client.episode(gym.recipe() | {"limits": {"tool": 2}}, gym_task(3))
+
+    assert (tally(outcome), gym.live) == ((1, 3, 0), set())
+    assert "given up after 2 s" in model.requests[1].results[1]
+    assert [body["count"] for _, body in gym.sent("increment_counter")].count(99) == 2
+
+
+async def test_a_server_that_stalls_once_is_not_the_agents_doing(client, model, gym):
+    gym.after["increment_counter"] = [hang]
     outcome = await client.episode(gym.recipe() | {"limits": {"tool": 2}}, gym_task(1))
 
-    assert (tally(outcome), gym.live) == (("tool_timeout", 2, 0), set())
+    assert tally(outcome) == (1, 1, 0) and "given up" not in str(outcome.response.output)
+
+
+async def test_a_server_that_stays_frozen_is_a_failure(client, gym):
+    gym.after["increment_counter"], gym.after["seed_session"] = [hang], [None, hang, hang, hang]
+    outcome = await client.episode(gym.recipe() | {"limits": {"tool": 1, "seed": 2}}, gym_task(1))
+
+    assert tally(outcome) == ("seed_timeout", 0, 0)
+
+
+@pytest.mark.parametrize("recovery", ["replay", "restart"])
+async def test_state_lost_after_the_answer_earns_no_second_sample(client, model, gym, recovery):
+    gym.after["increment_counter"] = [lambda _: {"success": "at noon"}]
+    model.script = restarting(gym, 2)
+    outcome = await client.episode(gym.recipe(recovery=recovery), gym_task(1))
+
+    assert (tally(outcome), len(model.requests)) == (("session_lost", 0, 0), 3)
+    assert "has finished earns no second sample" in outcome.cause
 
 
 async def test_a_call_cut_off_by_the_agents_limit_does_not_reach_the_verifier(client, model, gym):

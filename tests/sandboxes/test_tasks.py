@@ -6,12 +6,12 @@ import json
 import pytest
 
 from deploy.podman import BASE
-from perdure import Failed
 from tests.support.folders import EXAMPLES, SUBMIT, passes_if, write_task
 from tests.support.model import calls, in_turn, says, types
 from tests.support.processes import lines, until
 
 ORACLE = {"extends": "harbor", "agent": "oracle"}
+SEPARATE = '[verifier]\nenvironment_mode = "separate"'
 
 
 async def play(client, folder, recipe="harbor"):
@@ -271,9 +271,75 @@ async def test_an_agent_that_wrecks_its_sandbox_gets_no_second_sample(client, mo
         client, write_task(tmp_path / "b", '[verifier]\nenvironment_mode = "separate"')
     )
 
-    assert isinstance(shared, Failed) and "cannot run the tests" in shared.cause
+    assert (shared.reward, shared.termination) == (0, "sandbox_wrecked")
     assert (separate.reward, separate.termination) == (0, "sandbox_wrecked")
     assert len(model.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("wreck", "toml", "reward"),
+    [
+        ("rm /bin/sh", "", 0),
+        ("rm /bin/sh", SEPARATE, 0),
+        ("cp /bin/true /bin/new; mv /bin/new /bin/sh", "", 0),
+        ("rm /bin/tar", "", 0),
+        ("rm /etc/passwd", "", 0),
+        ("rm /etc/passwd", SEPARATE, 0),
+        ("rm -rf /usr", "", 0),
+        ("rm -rf /app", "", 0),
+        ("rm -rf /logs; touch /logs", "", 0),
+        ("mkdir -p /tests/test.sh/in", "", 0),
+        ("rm -rf /.perdure; touch /.perdure", "", 0),
+        ("rm /dev/null", "", 1),
+        ("rm -rf /.perdure", "", 1),
+        ("kill -9 -1", "", 1),
+        ("kill -STOP $PPID $(cat /proc/$PPID/task/$PPID/children)", "", 1),
+    ],
+)
+async def test_wreckage_is_scored_and_is_0_only_if_it_stops_the_tests(
+    client, model, tmp_path, wreck, toml, reward
+):
+    model.script = in_turn(calls(("bash", {"command": f"echo x >>/done; {wreck}"})), says("Done."))
+    files = {"tests/test.sh": passes_if('[ "$(cat /done)" = x ]')}
+    task = write_task(tmp_path / "t", toml, environment='workdir = "/app"', files=files)
+
+    outcome = await play(client, task, {"environment": "harbor", "limits": {"command": 10}})
+
+    assert (getattr(outcome, "reward", outcome), outcome.row["perdure"]["restarts"]) == (reward, 0)
+
+
+async def test_a_command_that_stops_each_sandbox_has_wrecked_it(client, model, podman, tmp_path):
+    model.script = types("touch /done /stop; sleep 25")
+    playing = asyncio.create_task(play(client, write_task(tmp_path / "t")))
+
+    def stop_each():
+        for _ in range(3):
+            name = until(lambda: podman("ps", "-q"))
+            podman("exec", name, "sh", "-c", "until [ -e /stop ]; do sleep 0.1; done")
+            podman("stop", "--time=0", name)
+
+    await asyncio.to_thread(stop_each)
+    outcome = await playing
+
+    assert (outcome.reward, outcome.termination, len(model.requests)) == (0, "sandbox_wrecked", 1)
+    assert not leftovers(podman)
+
+
+async def test_a_sandbox_lost_as_the_agent_submits_earns_no_second_sample(
+    client, model, podman, tmp_path
+):
+    script = types("hostname")
+
+    async def remove_it_at_the_end(request):
+        if request.results:
+            await asyncio.to_thread(podman.clear)
+        return script(request)
+
+    model.script = remove_it_at_the_end
+
+    outcome = await play(client, write_task(tmp_path / "t"))
+
+    assert (outcome.kind, len(model.requests)) == ("session_lost", 2)
 
 
 async def test_one_episode_names_its_task_and_calls_after_the_marker_do_not_run(
@@ -288,9 +354,6 @@ async def test_one_episode_names_its_task_and_calls_after_the_marker_do_not_run(
 
     assert outcome.reward == 1
     assert model.requests[0].prompt.startswith("Do b.")
-
-
-SEPARATE = '[verifier]\nenvironment_mode = "separate"'
 
 
 async def test_a_prebuilt_image_gets_the_environment_folder(client, tmp_path):

@@ -15,7 +15,7 @@ from perdure.environments.desktop.guest import ERROR, Guest, trouble
 from perdure.environments.desktop.osworld import OSWorld
 from perdure.environments.desktop.places import AtUrl, InSandbox, Place, sandbox_for
 from perdure.environments.desktop.task import Task, task_of
-from perdure.environments.resources import Observed, Session, mistake
+from perdure.environments.resources import TIMEOUT, TOOL_ERROR, Observed, Session, mistake
 from perdure.errors import LOST, Fault, Spent, Transient, Unavailable
 from perdure.journal import images
 from perdure.recipe.schema import Recipe
@@ -90,6 +90,7 @@ class DesktopResources:
 
     async def call(self, session: Session, call: ToolCall) -> Observed:
         action, notes = json.loads(call.arguments)["action"], list[Json]()
+        error = None
         if len(json.dumps(action)) > MAX_ACTION:
             return mistake(session, "The action is over 64 KiB, the limit.")
         async with self._guest(session.state) as guest:
@@ -98,14 +99,14 @@ class DesktopResources:
             else:
                 # Not by position, which is another after `perdure retry`.
                 command = f"action-{call.call_id}", ["python", "-c", _PRELUDE + action]
-                if (ran := await guest.run_once(*command, self._recipe.limits.command))[
-                    "returncode"
-                ]:
+                ran = await guest.run_once(*command, self._recipe.limits.command)
+                if ran["returncode"]:
+                    error = TIMEOUT if ran["returncode"] == -1 and "broken" in ran else TOOL_ERROR
                     notes = [{"type": "input_text", "text": ending_of(ran["error"], 1000)}]
             await asyncio.sleep(self._spec.pause * (1 + (action == WAIT)))
             screen = await images.keep(session.files, await guest.screenshot())
         state = session.state | {"gave_up": True} if action == FAIL else session.state
-        return Observed([*notes, screen], state, ending=_ENDINGS.get(action))
+        return Observed([*notes, screen], state, error=error, ending=_ENDINGS.get(action))
 
     async def verify(self, session: Session, response: Response) -> Verdict:
         task, state = task_of(session.row), session.state

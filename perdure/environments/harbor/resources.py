@@ -2,11 +2,11 @@
 
 import json
 
-from perdure.environments.harbor import verifier
+from perdure.environments.harbor import damage, verifier
 from perdure.environments.harbor.briefing import brief
 from perdure.environments.harbor.strict import fill_env
 from perdure.environments.harbor.trial import Trial
-from perdure.environments.resources import Observed, Session, mistake, unknown_tool
+from perdure.environments.resources import TIMEOUT, Observed, Session, mistake, unknown_tool
 from perdure.errors import LOST, Fault
 from perdure.recipe.schema import Recipe
 from perdure.sandboxes import commands
@@ -62,9 +62,11 @@ class HarborResources:
         more = await brief(sandbox, config.environment, config.agent.user, trial.variables.get)
         uname = await sandbox.must("read its uname", "for of in s n r v m; do uname -$of; done")
         machine = this_machine() if here else None
+        state: Json = {"sandbox": sandbox.id, "machine": machine}
+        state["sound"] = not await damage.check(sandbox, config.environment.workdir)
         return Observed(
             trial.task.instruction.rstrip("\n") + more if more else trial.task.instruction,
-            {"sandbox": sandbox.id, "machine": machine, "uname": uname.decode().splitlines()},
+            state | {"uname": uname.decode().splitlines()},
             unlabelled=here and not found_again,
             machine=machine,
             agent_limit=config.agent.timeout_sec,
@@ -89,14 +91,17 @@ class HarborResources:
             command = Command(key, text, seconds or limits.episode, *where, env)
             result = await commands.run_once(trial.sandbox, command)
         except Wrecked as why:
-            said = json.dumps({"error": f"The sandbox can no longer run commands: {why}"})
-            return Observed(said, session.state | {"wrecked": True}, ending="sandbox_wrecked")
+            return _wrecked(session.state, str(why))
         seen: Json = {"returncode": result.status, "output": trial.hidden(result.output)}
         if result.status is None:
             seen |= {"returncode": -1, "timed_out_after": command.seconds}
         if result.dropped:
             seen |= {"dropped_bytes": result.dropped}
-        return Observed(json.dumps(seen, ensure_ascii=False), session.state)
+        said = json.dumps(seen, ensure_ascii=False)
+        if result.status is None and call.name != SOLVE:
+            cause = f"a command outlasted limits.command, {command.seconds:g} s"
+            return Observed(said, session.state, error=TIMEOUT, cause=cause)
+        return Observed(said, session.state)
 
     async def verify(self, session: Session, response: Response) -> Verdict:
         with (trial := self._trial(session)).discreetly():
@@ -108,6 +113,16 @@ class HarborResources:
 
     def _trial(self, session: Session) -> Trial:
         return Trial(self._recipe, self._salt, self._providers, session)
+
+
+def stopped(session: Session) -> Observed:
+    """For a command that stops every sandbox that it is given."""
+    return _wrecked(session.state | {"stopped": True}, "the command has stopped it")
+
+
+def _wrecked(state: Json, why: str) -> Observed:
+    said = json.dumps({"error": f"The sandbox can no longer run commands: {why}"})
+    return Observed(said, state | {"wrecked": True}, ending="sandbox_wrecked")
 
 
 def _command_in(call: ToolCall) -> str | None:

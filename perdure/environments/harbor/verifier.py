@@ -2,10 +2,11 @@
 
 import asyncio
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 
-from perdure.environments.harbor import artifacts, rewards
+from perdure.environments.harbor import artifacts, damage, rewards
 from perdure.environments.harbor.config import Artifact
 from perdure.environments.harbor.strict import fill_env
 from perdure.environments.harbor.trial import Trial
@@ -19,14 +20,27 @@ from perdure.text import ending_of
 
 MAX_LOG = 32 * MIB
 _OUTPUT = "verifier/test-stdout.txt"
+_NO_VERDICT = ("no_reward", "verifier_timeout")
+_NO_START = (ERROR, "verifier_error")
 _FRESH_LOGS = f"rm -rf {rewards.FOLDER}; mkdir -p {rewards.FOLDER}; chmod 777 {rewards.FOLDER}"
 
 
 async def verify(trial: Trial) -> Logged:
-    if spec := trial.wanted.verifier:
-        return await _separately(trial, spec)
-    await _stop_the_agent(trial)
-    return await _test(trial, trial.sandbox, trial.config.environment.workdir)
+    """The tests have their say if they can. If the agent's wreckage stops them, the reward is 0."""
+    if trial.session.state.get("stopped"):
+        return Logged(0.0, info={"wreckage": "a command stopped the sandbox"})
+    spec, wreckage = trial.wanted.verifier, await damage.by_the_agent(trial)
+    try:
+        if spec:
+            return await _separately(trial, spec, wrecked=bool(wreckage))
+        await _stop_the_agent(trial)
+        return await _test(trial, trial.sandbox, trial.config.environment.workdir)
+    except Fault as fault:
+        # The agent has had no hand in whether a sandbox of the verifier's own works.
+        if not wreckage or fault.kind not in (_NO_VERDICT if spec else _NO_VERDICT + _NO_START):
+            raise
+        said = trial.logs([archives.entry(_OUTPUT, str(fault).encode())])
+        return Logged(0.0, info={"wreckage": wreckage}, logs=fault.logs or said)
 
 
 async def _stop_the_agent(trial: Trial) -> None:
@@ -36,11 +50,11 @@ async def _stop_the_agent(trial: Trial) -> None:
     await artifacts.run_hooks(trial.sandbox, trial.config, trial.secret("collect"))
 
 
-async def _separately(trial: Trial, spec: Spec) -> Logged:
+async def _separately(trial: Trial, spec: Spec, *, wrecked: bool) -> Logged:
     """The artifacts go to the journal first, so the two sandboxes never need room at once."""
     files, name = trial.session.files, trial.secret(f"artifacts of {trial.sandbox.id}")
     if (saved := await files.recall(name)) is None:
-        saved = await files.remember(name, await _collect(trial))
+        saved = await files.remember(name, await _collect(trial, wrecked=wrecked))
     with suppress(Transient):  # Closing tries again, and reports it.
         await trial.provider.remove(trial.sandbox.id)
     workdir = (trial.config.verifier.environment or trial.config.environment).workdir
@@ -54,21 +68,27 @@ async def _separately(trial: Trial, spec: Spec) -> Logged:
         raise Transient(ERROR, str(gone)) from None
 
 
-async def _collect(trial: Trial) -> bytes:
+async def _collect(trial: Trial, *, wrecked: bool) -> bytes:
     """One archive, with each artifact at its own path."""
     members: list[archives.Member] = []
-    wrecked, workdir = trial.session.state.get("wrecked"), trial.config.environment.workdir
-    if not wrecked:
+    workdir = trial.config.environment.workdir
+    with _as_far_as_it_goes(wrecked=wrecked):
         await _stop_the_agent(trial)
     for artifact in artifacts.declared(trial.config):
-        try:
+        with _as_far_as_it_goes(wrecked=wrecked):
             path, archive = await artifacts.fetch(trial.sandbox, artifact, workdir)
-        except Permanent:
-            if wrecked:
-                continue
-            raise
-        members += await asyncio.to_thread(artifacts.moved, path, archive, path.relative_to("/"))
+            place = path.relative_to("/")
+            members += await asyncio.to_thread(artifacts.moved, path, archive, place)
     return await asyncio.to_thread(archives.joined, members)
+
+
+@contextmanager
+def _as_far_as_it_goes(*, wrecked: bool) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        if not (wrecked and fault.kind in (ERROR, "artifact_error")):
+            raise
 
 
 async def _deliver(sandbox: Sandbox, saved: bytes, key: str) -> None:

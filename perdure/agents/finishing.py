@@ -1,0 +1,16 @@
+"""Telling that an agent has given its answer, even if the call that says so has yet to run."""
+
+from perdure.agents.mini_swe import SUBMIT
+from perdure.environments.desktop.resources import COMPUTER, DONE, FAIL
+from perdure.journal.episode import Episode
+from perdure.types import ToolCall
+
+
+def has_finished(episode: Episode) -> bool:
+    return bool(episode.termination) or any(map(_hands_in, episode.pending))
+
+
+def _hands_in(call: ToolCall) -> bool:
+    if call.name == COMPUTER["name"]:
+        return any(f'"{signal}"' in call.arguments for signal in (DONE, FAIL))
+    return SUBMIT in call.arguments

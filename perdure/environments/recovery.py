@@ -68,7 +68,8 @@ def check_restart(
         reason = "A verifier's fault earns no second sample, short of `perdure retry`."
     elif loss.step != "seed" and out_of_time:
         reason = "A call that ran out of time earns no second sample, short of `perdure retry`."
-    elif loss.step != "seed" and finished:
+    # A fixed desktop gets this far only on a retry, which finds its loss at a later step.
+    elif loss.step != "seed" and finished and not spec.fixed_desktop:
         reason = "An agent that has finished earns no second sample, short of `perdure retry`."
     elif episode.restarts >= spec.max_restarts * (episode.round + 1):
         reason = "It has had its environment.max_restarts."

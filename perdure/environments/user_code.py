@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,10 +59,11 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
             future.set_exception(error if plain else RuntimeError(describe(error)))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    # asyncio passes on a copy of this one, which has lost the line that raised it.
-    with suppress(TimeoutError):
-        await asyncio.wrap_future(future)
-    return future.result()
+    try:
+        return await asyncio.wrap_future(future)
+    except TimeoutError as copy:
+        # asyncio passes on a copy of this one, which has lost the line that raised it.
+        raise future.exception() or copy from None
 
 
 def describe(error: BaseException) -> str:

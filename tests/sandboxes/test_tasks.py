@@ -308,6 +308,25 @@ async def test_wreckage_is_scored_and_is_0_only_if_it_stops_the_tests(
     assert (getattr(outcome, "reward", outcome), outcome.row["perdure"]["restarts"]) == (reward, 0)
 
 
+async def test_a_program_that_wrecks_the_sandbox_around_it_scores_0(client, tmp_path):
+    agent = {"type": "command", "command": ["sh", "-c", "touch /done; rm /bin/bash /bin/sh"]}
+
+    outcome = await play(client, write_task(tmp_path / "t"), {"extends": "harbor", "agent": agent})
+
+    assert (getattr(outcome, "reward", outcome), outcome.row["perdure"]["restarts"]) == (0, 0)
+    assert outcome.row["wreckage"]
+
+
+async def test_a_command_that_outlasts_its_limit_is_counted(client, model, tmp_path):
+    model.script = types("touch /done; sleep 100")
+    recipe = {"extends": "harbor", "limits": {"command": 3}}
+
+    outcome = await play(client, write_task(tmp_path / "t"), recipe)
+
+    state = await client._backend.journal.run(outcome.episode_id.partition(".")[0])
+    assert (outcome.reward, state.results[0, 0].tool_errors) == (1, {"timeout": 1})
+
+
 async def test_a_command_that_stops_each_sandbox_has_wrecked_it(client, model, podman, tmp_path):
     model.script = types("touch /done /stop; sleep 25")
     playing = asyncio.create_task(play(client, write_task(tmp_path / "t")))

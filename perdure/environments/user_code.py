@@ -59,7 +59,11 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
             future.set_exception(error if plain else RuntimeError(describe(error)))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return await asyncio.wrap_future(future)
+    try:
+        return await asyncio.wrap_future(future)
+    except TimeoutError as copy:
+        # asyncio passes on a copy of this one, which has lost the line that raised it.
+        raise future.exception() or copy from None
 
 
 def describe(error: BaseException) -> str:

@@ -13,6 +13,7 @@ import httpx
 from benchmarks.compare import install, isolation
 from deploy.local_model.server import DEFAULT
 from deploy.local_model.weights import find_weights
+from tests.support.manual import ROOT
 from tests.support.processes import Process, until
 
 BIN = install.folder() / "servers/bin"
@@ -90,6 +91,6 @@ def litellm(folder, behind):
         yield url
 
 
-def llama_cpp(folder, port):
+def llama_cpp(port):
     command = [sys.executable, "-m", "deploy.local_model", "--port", port]
-    return started(command, folder, f"http://127.0.0.1:{port}/v1")
+    return started(command, ROOT, f"http://127.0.0.1:{port}/v1")

@@ -24,12 +24,12 @@ def test_a_server_that_is_killed_in_mid_call_changes_no_score(alone, stream):
     with litellm(alone.folder, {"smol": f"http://127.0.0.1:{port}/v1"}) as url:
         settings = ("--set", "model.key_variable=PROXY_KEY", "--set", f"model.stream={stream}")
         command = ("run", "demo", "--model-url", url, *settings, "--output")
-        with llama_cpp(alone.folder, port):
+        with llama_cpp(port):
             alone.run(*command, "calm")
             running = alone.start(*command, "killed")
             until(lambda: lines(alone.folder / "killed/rollouts.jsonl") and is_writing(port))
         running.says("step is waiting.*Connection error")
-        with llama_cpp(alone.folder, port):
+        with llama_cpp(port):
             running.wait(0)
 
     calm = rewards(alone.folder / "calm")

@@ -135,6 +135,8 @@ def result_of(row: Row, episode: Episode, round: int) -> Result:
         rebuilds=episode.rebuilds,
         restarts=episode.restarts,
         tool_errors=dict(Counter(episode.tool_errors)),
+        tools_worked=episode.tools_worked,
+        troubles=episode.troubles,
         numbers=numbers | {k: usage[k] for k in _TOKENS if k in usage} | {"turns": episode.turns},
     )
 

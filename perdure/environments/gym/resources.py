@@ -16,7 +16,7 @@ from perdure.environments.gym.profile import Profile
 from perdure.environments.gym.routing import route
 from perdure.environments.gym.server import PASSING, Answer, GymServer, GymServers
 from perdure.environments.gym.watch import Life
-from perdure.environments.resources import Observed, Session, mistake, unknown_tool
+from perdure.environments.resources import TOOL_ERROR, Observed, Session, mistake, unknown_tool
 from perdure.errors import LOST, Fault, Permanent, Spent, Transient, Unavailable, Untrusted
 from perdure.recipe.schema import EnvironmentSpec
 from perdure.rows import PARAMS, params_of
@@ -103,7 +103,14 @@ class GymResources:
         answer, state = await self._send(session, state, call.name, arguments)
         # Whatever the handler said is the tool's result, even its 500.
         invalid = answer.status in (404, 422)
-        return Observed(answer.text, state.model_dump(mode="json"), invalid=invalid)
+        kind = {404: "unknown_tool", 422: "bad_arguments"}.get(answer.status, TOOL_ERROR)
+        return Observed(
+            answer.text,
+            state.model_dump(mode="json"),
+            invalid=invalid,
+            error=kind if answer.status >= 400 else None,
+            cause=str(answer.fault(TOOL_ERROR)) if answer.status >= 500 else None,
+        )
 
     async def verify(self, session: Session, response: Response) -> Verdict:
         state = State(**session.state)

@@ -1,75 +1,194 @@
-"""A model's text as data. XML and CSV hold only strings, so there the schema supplies the types."""
+"""A model's text as data. Where a format leaves a value's type open, the schema supplies it."""
 
 import csv
+import datetime
 import io
-import json
+import math
+import re
 import tomllib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import xmltodict
 import yaml
 
+from perdure.environments.graders.grader import strict_json
+from perdure.environments.graders.schemas import Schema, Shape
+
 _MAX_ALIASES = 20
+_TAG = "tag:yaml.org,2002:"
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
-_READERS: dict[str, Callable[[str], Any]] = {
-    "integer": int,
-    "number": float,
-    "boolean": lambda text: _FLAGS[text.lower()],
-    "string": str,
-}
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
-def _yaml(text: str, schema: Any) -> Any:
+@dataclass(frozen=True)
+class _Either:
+    """A value that can be read in several ways."""
+
+    readings: tuple[Any, ...]
+
+
+class _Loader(yaml.SafeLoader):
+    """Where YAML 1.1 and 1.2 disagree, as on `no`, 12:30 and 1e3, either reading will do."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if not isinstance(node, yaml.ScalarNode) or node.style:
+            return super().construct_object(node, deep)
+        text, kind = node.value, node.tag.removeprefix(_TAG)
+        if kind in ("timestamp", "value"):
+            return text
+        value = super().construct_object(node, deep)
+        if kind == "str" and _NUMBER.fullmatch(text):
+            return _Either((text, float(text)))
+        old_flag = kind == "bool" and text.lower() not in _FLAGS
+        old_number = kind in ("int", "float") and re.search("[:_]", text)
+        return _Either((text, value)) if old_flag or old_number else value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """A schema's properties have names, so a key such as 1990 or `on` stays text."""
+        self.flatten_mapping(node)
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise ValueError("A key is not text.")
+        return {key.value: self.construct_object(value, deep) for key, value in node.value}
+
+
+@dataclass
+class _Typing:
+    """It gives each value the first reading that fits. If none does, validation will object."""
+
+    schema: Schema
+    form: str
+    # Each branch of a schema reads the same nodes, which would take exponential time.
+    _known: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)
+
+    def typed(self, node: Any, schemas: list[Any]) -> Any:
+        if (key := (id(node), *map(id, schemas))) not in self._known:
+            self._known[key] = node, self._best(node, schemas)
+        return self._known[key][1]
+
+    def _best(self, node: Any, schemas: list[Any]) -> Any:
+        misfits = []
+        for shape in list(self.schema.shapes(schemas)) or [Shape(())]:
+            for value in self._readings(node, shape):
+                if self.schema.holds(value, shape):
+                    return value
+                misfits.append(value)
+        return misfits[0]
+
+    def _readings(self, node: Any, shape: Shape) -> Iterator[Any]:
+        if isinstance(node, _Either):
+            for reading in node.readings:
+                yield from self._readings(reading, shape)
+        elif isinstance(node, list):
+            yield [self.typed(member, shape.at(n)) for n, member in enumerate(node)]
+        elif (
+            self.form == "xml"
+            and shape.every("type") + shape.every("items")
+            and "array" in shape.kinds
+        ):
+            yield from self._xml_lists(node, shape)
+        else:
+            yield from self._single(node, shape)
+
+    def _xml_lists(self, node: Any, shape: Shape) -> Iterator[Any]:
+        if isinstance(node, dict) and len(node) == 1:
+            # The members' own tag may stand between a list and its members.
+            [inner] = node.values()
+            yield from self._readings(inner if isinstance(inner, list) else [inner], shape)
+        yield from self._readings([] if node is None else [node], shape)
+        yield from self._single(node, shape)
+
+    def _single(self, node: Any, shape: Shape) -> Iterator[Any]:
+        if isinstance(node, dict):
+            # TOML has no null but to leave the key out.
+            absent = dict.fromkeys(shape.names) if self.form == "toml" else {}
+            yield absent | {name: self.typed(v, shape.of(name)) for name, v in node.items()}
+        elif self.form in ("xml", "csv"):
+            yield from _from_text(node or "")
+            if node is None:
+                yield {}
+        elif isinstance(node, datetime.date | datetime.time):
+            yield node.isoformat()
+        elif isinstance(node, float) and not math.isfinite(node):
+            raise ValueError(f"{node} is no number that a schema can describe.")
+        else:
+            yield node
+
+
+def _from_text(text: str) -> Iterator[Any]:
+    yield text
+    word = text.strip().lower()
+    if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
+        yield int(word) if word.lstrip("+-").isdigit() else float(word)
+    if word in _FLAGS:
+        yield _FLAGS[word]
+    if word in ("", "null"):
+        yield None
+
+
+def _yaml(text: str, schema: Schema) -> Any:
     events = yaml.parse(text, yaml.SafeLoader)
     if sum(isinstance(event, yaml.AliasEvent) for event in events) > _MAX_ALIASES:
         raise ValueError(f"It has over {_MAX_ALIASES} aliases, which could expand without end.")
-    return yaml.safe_load(text)
+    document = yaml.load(text, _Loader)
+    if isinstance(document, str | None) and schema.complaint(document):
+        raise ValueError("It is plain text.")
+    return document
 
 
-def _xml(node: Any, schema: Any) -> Any:
-    kind = _part(schema, "type")
-    if kind == "object" and isinstance(node, dict):
-        return {k: _xml(v, _part(_part(schema, "properties"), k)) for k, v in node.items()}
-    if kind == "array":
-        # The elements' own tag stands between a list and its members.
-        members = next(iter(node.values())) if isinstance(node, dict) and len(node) == 1 else node
-        members = members if isinstance(members, list) else [members] * (members is not None)
-        return [_xml(member, _part(schema, "items")) for member in members]
-    if node is None:
-        return "" if kind == "string" else None
-    return _scalar(node, [kind] if isinstance(kind, str) else [])
+def _toml(text: str, schema: Schema) -> Any:
+    if not (document := tomllib.loads(text)):
+        raise ValueError("It holds only comments.")
+    return document
 
 
-def _csv(text: str, schema: Any) -> Any:
-    columns = _part(_part(schema, "items") or schema, "properties")
+def _xml(text: str, schema: Schema) -> Any:
+    def without_namespaces(path: Any, key: str, value: Any) -> Any:
+        return None if key.startswith(("@xmlns", "@xsi:")) else (key, value)
 
-    def cell(name: str, value: Any) -> Any:
-        kinds = _part(_part(columns, name), "type")
-        if isinstance(kinds, list):
-            return None if not value and "null" in kinds else _scalar(value, kinds)
-        return _scalar(value, [kinds])
-
-    return [{k: cell(k, v) for k, v in row.items()} for row in csv.DictReader(io.StringIO(text))]
-
-
-def _scalar(value: Any, kinds: list[Any]) -> Any:
-    """As the first of the types that it can be read as. Otherwise validation will object."""
-    for kind in kinds if isinstance(value, str) else ():
-        with suppress(KeyError, ValueError):
-            return _READERS[kind](value)
-    return value
+    document = xmltodict.parse(text.strip(), postprocessor=without_namespaces)
+    [inner] = document.values()
+    # XML demands one root, which the schema may name or not.
+    if any("object" in shape.kinds for shape in schema.shapes([schema.root])):
+        named = any(document.keys() == set(s.names) for s in schema.shapes([schema.root]))
+        return _Either((document, inner) if named else (inner, document))
+    if isinstance(inner, str) and schema.complaint(inner) and not _NUMBER.fullmatch(inner):
+        raise ValueError("It is plain text in a tag.")
+    return inner
 
 
-def _part(schema: Any, key: str) -> Any:
-    return schema.get(key) if isinstance(schema, dict) else None
+def _csv(text: str, schema: Schema) -> Any:
+    reader = csv.reader(io.StringIO(text.strip()), skipinitialspace=True, strict=True)
+    header, *lines = [line for line in reader if line and line != [""]]
+    header = [name.strip() for name in header]
+    roots = list(schema.shapes([schema.root]))
+    columns = [
+        set(s.names) for root in roots for s in (root, *schema.shapes(root.at(0))) if s.names
+    ]
+    if columns and not any(names & set(header) for names in columns):
+        raise ValueError("Its first line names none of the columns.")
+    if not lines and set(header) not in columns:
+        raise ValueError("It has no rows, and its one line is not the header.")
+    if len(set(header)) < len(header) or any(len(line) != len(header) for line in lines):
+        raise ValueError("Each row must have one cell for each column.")
+    rows = [dict(zip(header, line, strict=True)) for line in lines]
+    if len(rows) == 1 and not any("array" in root.kinds for root in roots):
+        return rows[0]
+    return _Either((rows, rows[0])) if len(rows) == 1 else rows
 
 
-PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "json": lambda text, _: json.loads(text),
-    "toml": lambda text, _: tomllib.loads(text),
+_PARSERS: dict[str, Callable[[str, Schema], Any]] = {
     "yaml": _yaml,
-    "xml": lambda text, schema: _xml(xmltodict.parse(text), schema),
+    "toml": _toml,
+    "xml": _xml,
     "csv": _csv,
 }
+
+
+def parse(text: str, form: str, schema: Schema) -> Any:
+    """Each format's parser raises its own errors."""
+    text = text.strip("\ufeff")
+    if form == "json":
+        return strict_json(text)
+    return _Typing(schema, form).typed(_PARSERS[form](text, schema), [schema.root])

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from perdure.items import type_of, user_message
+from perdure.padding import unpadded
 from perdure.recipe.schema import Sampling
 from perdure.text import parse_json, shorten
 from perdure.types import Json
@@ -26,7 +27,7 @@ def flat_row(row: Any, *, needs_prompt: bool) -> Json:
     if isinstance(row.get("task_id"), dict) and "task_input" in row:
         row = _flattened(row)
     if row.get(PARAMS) is not None:
-        _check_params(_expect(row[PARAMS], dict, PARAMS, "an object"))
+        _check_params(unpadded(_expect(row[PARAMS], dict, PARAMS, "an object")))
     if needs_prompt and not prompt_of(row):
         raise ValueError(
             f'there is no prompt. Add "{PARAMS}": {{"input": "..."}}, or have seed() return one'
@@ -36,7 +37,8 @@ def flat_row(row: Any, *, needs_prompt: bool) -> Json:
 
 def params_of(row: Json) -> Json:
     """The request fields that the row sets. Null is not a value."""
-    return {key: value for key, value in (row.get(PARAMS) or {}).items() if value is not None}
+    params = unpadded(row.get(PARAMS) or {})
+    return {key: value for key, value in params.items() if value is not None}
 
 
 def prompt_of(row: Json) -> list[Json]:
@@ -84,7 +86,8 @@ class Numbering:
 def _flattened(row: Json) -> Json:
     given = dict(_expect(row["task_input"], dict, "task_input", "an object"))
     data = _expect(given.pop("task_data", None) or {}, dict, "task_input.task_data", "an object")
-    if clash := [key for key in data if key in given and given[key] != data[key]]:
+    data = {key: given.get(key) if value is None else value for key, value in data.items()}
+    if clash := [key for key in data if given.get(key) not in (None, data[key])]:
         raise ValueError(f"task_input and its task_data disagree about {clash[0]!r}. Keep one")
     rest = {key: value for key, value in row.items() if key not in ("task_id", "task_input")}
     return {**rest, **given, **data, "_ng_task_id": row["task_id"]}

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from perdure.rows import PARAMS, Numbering, flat_row, prompt_of
+from perdure.rows import PARAMS, Numbering, flat_row, params_of, prompt_of
 
 ID = {"taskset": "t", "task_id": "7"}
 
@@ -30,6 +32,63 @@ def test_a_typed_row_becomes_flat():
 def test_a_bad_field_is_named(row, message):
     with pytest.raises(ValueError, match=message):
         flat_row(row, needs_prompt=False)
+
+
+def test_a_padded_row_reads_like_the_clean_one_and_is_stored_as_it_came():
+    image, words = (
+        {"type": "input_image", "image_url": "data:,"},
+        {"type": "input_text", "text": "hi"},
+    )
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    tool = {"type": "function", "name": "f", "strict": None}
+    clean = {
+        "input": [{"role": "user", "content": [image, words]}, call],
+        "tools": [tool | {"parameters": {"properties": {"a": {"items": {"properties": {}}}}}}],
+        "text": {"format": {"schema": {"anyOf": [{"type": "string"}]}}},
+        "reasoning": {"effort": "low"},
+        "max_output_tokens": 5,
+    }
+    parts = [image | {"text": None}, words | {"image_url": None}]
+    fields = {"a": {"items": {"properties": {"c": None}}, "enum": None}, "b": None, "default": None}
+    padded = {
+        "input": [dict.fromkeys(call) | {"role": "user", "content": parts}, call | {"role": None}],
+        "tools": [
+            tool | {"function": None, "parameters": {"properties": fields, "required": None}}
+        ],
+        "text": {
+            "format": {"schema": {"anyOf": [{"type": "string", "const": None}]}, "name": None}
+        },
+        "reasoning": {"effort": "low", "summary": None},
+        "max_output_tokens": 5.0,
+        "temperature": None,
+    }
+    row = flat_row({PARAMS: padded, "answer": None}, needs_prompt=True)
+
+    assert json.dumps(params_of(row), sort_keys=True) == json.dumps(clean, sort_keys=True)
+    assert row == {PARAMS: padded, "answer": None} and parts[0]["text"] is None
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "default": None},
+        {"const": None},
+        {"type": ["string", "null"], "const": None},
+        {"enum": ["a", None, {"b": None}]},
+        {"default": {"b": None}, "examples": [{"b": None}]},
+    ],
+)
+def test_a_null_that_means_something_stays(schema):
+    params = {"tools": [{"name": "f", "parameters": {"properties": {"a": schema}}}]}
+
+    assert params_of({PARAMS: params}) == params
+
+
+def test_padding_in_a_typed_row_is_no_disagreement():
+    given = {"a": 1, "b": None, "task_data": {"a": None, "b": 2, "c": None}}
+    row = flat_row({"task_id": ID, "task_input": given}, needs_prompt=False)
+
+    assert row == {"a": 1, "b": 2, "c": None, "_ng_task_id": ID}
 
 
 def test_identical_rows_share_a_task_index_and_a_given_one_is_kept():

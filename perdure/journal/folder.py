@@ -7,6 +7,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from perdure.home import keep_private
+
 
 class FolderStore:
     poll = 0.05
@@ -29,7 +31,7 @@ class FolderStore:
         return data
 
     async def create(self, key: str, data: bytes) -> bool:
-        return await asyncio.to_thread(_create, self._root / key, data)
+        return await asyncio.to_thread(_create, self._root, key, data)
 
     async def folders(self) -> list[str]:
         return [path.name for path in self._root.glob("*") if path.is_dir()]
@@ -43,8 +45,9 @@ class FolderStore:
             await asyncio.to_thread(shutil.rmtree, self._root / folder)
 
 
-def _create(path: Path, data: bytes) -> bool:
-    _make_folder(path.parent)
+def _create(root: Path, key: str, data: bytes) -> bool:
+    path = root / key
+    _make_folder(path.parent, root)
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
@@ -61,10 +64,12 @@ def _create(path: Path, data: bytes) -> bool:
     return True
 
 
-def _make_folder(folder: Path) -> None:
+def _make_folder(folder: Path, root: Path) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
+        _make_folder(folder.parent, root)
         folder.mkdir(exist_ok=True)
+        if folder == root:
+            keep_private(root)
         _sync(folder.parent)
 
 

@@ -10,11 +10,12 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.service import RPCError
 
+from perdure.activities.causes import spelt_out
 from perdure.activities.follow import call_id, start_of
 from perdure.activities.progress import progress_of
 from perdure.errors import Permanent, Spent
 from perdure.journal.episode import Episode
-from perdure.journal.journal import Journal
+from perdure.journal.journal import Journal, patiently
 from perdure.journal.record import Record
 from perdure.log import log
 from perdure.messages import CALL_WORKFLOW, Call
@@ -63,4 +64,6 @@ class CallWorkflows:
             if not (isinstance(cause, ApplicationError) and cause.details):
                 raise Spent("model_error", f"The call was stopped in Temporal: {cause}") from None
             failure = Failure.model_validate(cause.details[0])
-            raise (Permanent if failure.permanent else Spent)(failure.kind, failure.cause) from None
+            files = self.journal.files(call.id.run)
+            said = await patiently(lambda: spelt_out(files, failure.cause))
+            raise (Permanent if failure.permanent else Spent)(failure.kind, said) from None

@@ -1,19 +1,23 @@
 """What all steps share: find the record, or else do the work and write it."""
 
 import asyncio
+import logging
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from cachetools import TTLCache
 from structlog.contextvars import bound_contextvars
 from temporalio.exceptions import ApplicationError
 
-from perdure import telemetry
+from perdure import keys, telemetry
+from perdure.activities import causes
 from perdure.activities.attempt import Attempt, OutOfTime, heartbeat, worker_is_stopping
 from perdure.activities.measure import count_step, occupying_a_slot
-from perdure.activities.progress import progress_of
+from perdure.activities.progress import excerpt, progress_of
 from perdure.agents.agent import Agent
 from perdure.agents.choose import agent_for
 from perdure.environments.resources import Session, session_of
@@ -21,15 +25,20 @@ from perdure.errors import BadInput, Fault, MissingRecord, Permanent, Transient,
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files
 from perdure.journal.journal import Journal
+from perdure.journal.keyless import keyless
 from perdure.journal.plan import Plan, Row
 from perdure.journal.record import OUT_OF_TIME, Record
 from perdure.log import log
 from perdure.messages import Progress, Setbacks, Step, closing_due
+from perdure.recipe import secrets
 from perdure.recipe.schema import Recipe
-from perdure.types import EpisodeId, Json
+from perdure.recipe.variables import variable
+from perdure.text import redact
+from perdure.types import EpisodeId, Failure, Json
 
 # A full disk stops Temporal too, so an attempt that holds finished work may be given up for lost.
 _unwritten: TTLCache[tuple[EpisodeId, str, str], Record] = TTLCache(10_000, ttl=3600)
+T = TypeVar("T")
 _CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
 
 
@@ -59,7 +68,9 @@ class Context:
 
     @property
     def session(self) -> Session:
-        return session_of(self.plan, self.stored, self.episode, self.files, self.maybe_repeat)
+        session = session_of(self.plan, self.stored, self.episode, self.files, self.maybe_repeat)
+        state = keys.restored(session.state, partial(variable, key="The environment's state"))
+        return replace(session, state=state)
 
     def record(self, **fields: Any) -> Record:
         skip = self.step.name == "close_agent" and self.plan.recipe.skip_verification
@@ -84,14 +95,18 @@ async def perform(
     `on_fault` may give a record to write in place of another attempt.
     """
     id, attempt = EpisodeId.parse(step.episode), Attempt(step, excused)
+    files = journal.files(id.run)
     with bound_contextvars(run=id.run, episode=step.episode, step=step.name), occupying_a_slot():
         try:
             with heartbeat(attempt.details):
                 plan = await journal.plan(id.run, step.revision)
+                secrets.watch(plan.recipe)
                 episode = await _read(journal, plan, id, step)
+                if step.failure:
+                    failure = await causes.with_cause(files, episode, step.failure)
+                    step = step.model_copy(update={"failure": failure})
                 while _still_to_do(step, episode) and not attempt.left_to_queue:
                     row = await journal.row(plan, id.task)
-                    files = journal.files(id.run)
                     context = Context(step, plan, row, episode, files, attempt.maybe_repeat)
                     held = _unwritten.get((id, episode.digest, step.name))
                     record = held or await _record(attempt, context, work, on_timeout, on_fault)
@@ -106,11 +121,12 @@ async def perform(
                 attempt.count(wait=True)
             raise
         except Exception as error:
-            raise attempt.report(_as_fault(error)) from None
+            raise await _reported(attempt, files, _as_fault(error)) from None
         if _still_to_do(step, episode):
             setbacks = Setbacks(unheard=step.taken_over)
             raise ApplicationError("Left to the queue.", setbacks, type="left_to_queue")
-        log.info("step done", seconds=round(attempt.seconds, 3), preview=progress.preview)
+        if episode.last and log.isEnabledFor(logging.INFO):
+            log.info("step done", seconds=round(attempt.seconds, 3), preview=excerpt(episode.last))
         return progress
 
 
@@ -168,20 +184,35 @@ async def _record(
             raise
     spent = {"seconds": round(record.seconds + attempt.seconds, 4), "retries": attempt.retries}
     spent["crashes"] = max(attempt.crashes, step.setbacks.unheard)
-    return record.model_copy(update=spent)
+    return keyless(record, context.episode).model_copy(update=spent)
 
 
 async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: Record) -> Episode:
     """The work is paid for, so hold on to it for as long as the journal cannot be written."""
     key = episode.id, episode.digest, record.step
     record = record.model_copy(update={"parent": episode.digest})
-    while True:
+
+    async def append() -> Episode:
         try:
             with telemetry.JOURNAL_WRITE.time():
-                episode = await journal.append(episode, record)
-        except OSError as error:
+                return await journal.append(episode, record)
+        except OSError:
             _unwritten[key] = record
-            cause = f"The journal at {journal.store.url} cannot be written: {error}"
+            raise
+
+    longer = await _insisting(attempt, journal.store.url, append)
+    _unwritten.pop(key, None)
+    if longer.last == record:
+        count_step(record, longer)
+    return longer
+
+
+async def _insisting(attempt: Attempt, url: str, write: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await write()
+        except OSError as error:
+            cause = redact(f"The journal at {url} cannot be written: {error}")
             # Only a queued step can tell `status` what it waits for.
             if attempt.local:
                 raise Unavailable("journal_unavailable", cause) from None
@@ -189,11 +220,35 @@ async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: 
                 log.error("waiting for the journal", cause=cause)
             attempt.stalled = cause
             await asyncio.sleep(1)
-        else:
-            _unwritten.pop(key, None)
-            if episode.last == record:
-                count_step(record, episode)
-            return episode
+
+
+async def _reported(attempt: Attempt, files: Files, fault: Fault) -> ApplicationError:
+    """The fault in Temporal's terms, with its cause left in the journal."""
+    if fault.kind in causes.OWN_WORDS:
+        return attempt.report(fault)
+    put_away, said = partial(causes.put_away, files, attempt.failure(fault)), fault.kind
+    try:
+        with heartbeat(attempt.details):
+            if attempt.final(fault):
+                said = await _insisting(attempt, files.store.url, put_away)
+            else:
+                # Only `status` reads this one, which is no reason to hold up the next try.
+                with suppress(OSError):
+                    said = await put_away()
+    except Unavailable as unwritable:
+        return attempt.report(unwritable)
+    error = attempt.report(fault)
+    details = (
+        detail.model_copy(update={"cause": said}) if isinstance(detail, Failure) else detail
+        for detail in error.details
+    )
+    return ApplicationError(
+        said,
+        *details,
+        type=error.type,
+        non_retryable=error.non_retryable,
+        next_retry_delay=error.next_retry_delay,
+    )
 
 
 def _timeout(step: Step, recipe: Recipe) -> Fault:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from perdure import keys
 from perdure.agents import prompts
 from perdure.dataset import TaskSource, read_rows
 from perdure.environments.catalog import Code, load
@@ -24,6 +25,7 @@ from perdure.errors import BadInput
 from perdure.journal.plan import Origin, Prompt
 from perdure.journal.snapshot import Snapshot
 from perdure.models.request import APIS
+from perdure.recipe import secrets
 from perdure.recipe.desktop import DESKTOP
 from perdure.recipe.sandboxes import Pool
 from perdure.recipe.schema import Recipe
@@ -90,6 +92,7 @@ def _own_tasks(recipe: Recipe, dataset: str | None) -> Tasks | DesktopTasks | No
 
 def _checked(recipe: Recipe) -> tuple[Code, Resources | None]:
     """A Harbor task or a desktop has no resources until it has a run."""
+    secrets.watch(recipe)
     code, spec = load(recipe.environment.type), recipe.environment
     if spec.type != GYM and urls(spec):
         raise BadInput(
@@ -135,6 +138,12 @@ def _checked(recipe: Recipe) -> tuple[Code, Resources | None]:
 
 def _row(recipe: Recipe, resources: Resources | None, given: Any) -> Json:
     row = flat_row(given, needs_prompt=bool(resources and not resources.may_prompt))
+    # To cut it out would change the task, and so the score.
+    if names := keys.found_in(row):
+        raise ValueError(
+            f"it holds the value of {names[0]}, and no key is stored or sent to a model. "
+            "Take it out of the row, or unset the variable if it is no secret"
+        )
     if resources:
         resources.check_row(row)
     APIS[recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowHandle
 
+from perdure.activities.causes import spelt_out
 from perdure.activities.follow import workflow_id
+from perdure.journal.files import Files
 from perdure.journal.run import RunState
 from perdure.rpc import unless_gone
 from perdure.types import EpisodeId
@@ -48,6 +50,16 @@ async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
     sample = running[:_OLDEST] + running[_OLDEST :: len(running) // MOST + 1]
     found = await asyncio.gather(*(ask(EpisodeId(state.plan.run, *s), r) for s, r in sample))
     return sorted(filter(None, found), key=lambda episode: -episode.age)
+
+
+async def explained(files: Files, episodes: list[InFlight]) -> list[InFlight]:
+    """With the causes that Temporal only points to, from the run's files."""
+    texts = {text for e in episodes for text in (e.last_error, e.waiting_for) if text}
+    whole: dict[str | None, str] = {text: await spelt_out(files, text) for text in texts}
+    return [
+        replace(e, last_error=whole.get(e.last_error), waiting_for=whole.get(e.waiting_for))
+        for e in episodes
+    ]
 
 
 async def dispatcher_trouble(temporal: Client, state: RunState) -> str | None:

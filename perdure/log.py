@@ -21,8 +21,9 @@ def said_lately(topic: str) -> bool:
 def _render(_logger: object, _level: str, fields: EventDict) -> str:
     event = fields.pop("event")
     first = {key: fields.pop(key) for key in ("run", "episode", "step") if key in fields}
-    pairs = (f"{key}={_quoted(str(value))}" for key, value in {**first, **fields}.items())
-    return printable(redact(" ".join([event, *pairs])))
+    # Keys are cut before quoting, which could respell one.
+    pairs = (f"{key}={_quoted(redact(str(value)))}" for key, value in {**first, **fields}.items())
+    return printable(" ".join([redact(event), *pairs]))
 
 
 def _quoted(value: str) -> str:

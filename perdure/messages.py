@@ -1,4 +1,4 @@
-"""All that passes through Temporal: positions, digests and short previews, never a transcript."""
+"""All that passes through Temporal: positions, counts and names, and no text of a task or model."""
 
 from typing import Any, Literal, get_args
 
@@ -40,6 +40,7 @@ class Progress(Value):
     """Where an episode stands. Every step returns one."""
 
     preview: str = ""
+    """What the last step added, in numbers."""
     due: StepName | None = "seed"
     next_tool: str | None = None
     position: int = 0

@@ -5,16 +5,10 @@ import os
 import re
 from typing import Any
 
+from perdure import keys
+
 MAX_NESTING = 64
 MAX_BRACKETS = 3_000_000
-_OTHER_KEYS = (
-    "TEMPORAL_API_KEY",
-    "PERDURE_SERVE_TOKEN",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "E2B_API_KEY",
-    "OPEN_SANDBOX_API_KEY",
-)
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -87,11 +81,8 @@ def api_key() -> str:
 
 
 def redact(text: str) -> str:
-    """Servers and tracebacks echo keys. Very short ones are placeholders, and stay."""
-    for key in (api_key(), *(os.environ.get(name, "") for name in _OTHER_KEYS)):
-        if len(key) >= 8:
-            text = text.replace(key, "[key]")
-    return text
+    """Servers and tracebacks echo keys."""
+    return str(keys.cut(text))
 
 
 def count(number: int, noun: str) -> str:

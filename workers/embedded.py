@@ -15,8 +15,10 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from perdure import keys
 from perdure.errors import BadInput, PerdureError
 from perdure.files import replacing
+from perdure.home import keep_private, make_home
 from perdure.log import log
 from perdure.workers.programs import find_program
 
@@ -72,7 +74,10 @@ class Embedded:
     async def use(self, wanted: Ports | None = None) -> AsyncIterator[Ports]:
         """Start or join the server, and restart it whenever it dies. `wanted` is a preference."""
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_home(self._folder.parent)
+            with suppress(FileExistsError):
+                self._folder.mkdir()
+                keep_private(self._folder)
             users = (self._folder / "users.lock").open("a")
         except OSError as error:
             raise BadInput(f"PERDURE_HOME cannot be written: {error}. Choose another.") from None
@@ -144,7 +149,7 @@ class Embedded:
                 | {
                     k: v
                     for k, v in os.environ.items()
-                    if not k.startswith(("TEMPORAL_", "OPENAI_", "AWS_"))
+                    if not (k.startswith(("TEMPORAL_", "OPENAI_", "AWS_")) or keys.found_in(v))
                 },
             )
         threading.Thread(target=process.wait, daemon=True).start()

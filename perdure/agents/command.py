@@ -14,6 +14,7 @@ from perdure.errors import Permanent, Transient
 from perdure.items import text_of
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
+from perdure.recipe.secrets import agent_variables
 from perdure.rows import PARAMS, prompt_of
 from perdure.sandboxes import archives, commands, host
 from perdure.sandboxes.commands import Command, Wrecked
@@ -49,6 +50,7 @@ class CommandHarness:
         return await self._trial.provider.socket(self._box.id) if self._trial else socket.socket()
 
     async def open(self, access: Access) -> Json:
+        agent_variables(self._recipe)  # A worker that lacks one leaves the agent to another.
         if not self._trial:
             await host.remove(self._box)
             await host.create(self._box, "work", "logs")
@@ -66,7 +68,7 @@ class CommandHarness:
             raise Transient(AGENT_LOST, "The agent is on another machine, or its folder is gone.")
 
     async def play(self, access: Access) -> Exit:
-        command, name = self._command(access), self._spec.command[0]
+        command, name = self._command(self._variables(access)), self._spec.command[0]
         try:
             await commands.start(self._box, command)
             result = await commands.run_once(self._box, command)
@@ -105,7 +107,7 @@ class CommandHarness:
         members = []
         with suppress(Gone, Wrecked, tarfile.TarError):
             # Behind the fence, this only collects.
-            result = await commands.run_once(self._box, self._command(Access("", "")))
+            result = await commands.run_once(self._box, self._command({}))
             members.append(archives.entry("agent/output.txt", result.output.encode()))
             script = f"tar -C {shlex.quote(self._logs)} -cf - ."
             archive = (await self._box.run(script, user="root", limit=_MAX_LOGS)).output
@@ -119,7 +121,7 @@ class CommandHarness:
             )
         await host.remove(self._box)
 
-    def _command(self, access: Access) -> Command:
+    def _variables(self, access: Access) -> dict[str, str]:
         ours = {
             "OPENAI_BASE_URL": f"{access.url}/v1",
             "OPENAI_API_KEY": access.token,
@@ -129,7 +131,9 @@ class CommandHarness:
             "PERDURE_PROMPT_FILE": f"{self._files}/prompt.txt",
             "PERDURE_LOGS_DIR": self._logs,
         }
-        env = passed_variables(self._recipe) | self._spec.env | ours
+        return passed_variables(self._recipe) | agent_variables(self._recipe) | ours
+
+    def _command(self, env: dict[str, str]) -> Command:
         text = f"exec -- {shlex.join(self._spec.command)}"
         return Command("program", text, _NO_LIMIT, self._user, self._workdir, env)
 

@@ -4,7 +4,9 @@ import asyncio
 import secrets
 import socket
 from contextlib import suppress
+from functools import partial
 
+from perdure import keys
 from perdure.agents.detached import AGENT_LOST, Access, Exit, request_for
 from perdure.environments.gym import wire
 from perdure.environments.gym.server import Answer, GymServer
@@ -13,6 +15,7 @@ from perdure.environments.resources import Session
 from perdure.errors import BadInput, Fault, Permanent, Spent, Transient, Unavailable, Unreachable
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
+from perdure.recipe.variables import variable
 from perdure.sandboxes.spec import MAIN
 from perdure.types import Json
 
@@ -55,7 +58,7 @@ class GymHarness:
         if (answer := await self._server.send(_OPEN, body, {})).status != 200:
             await _check_sessions(self._server)
         answer.body(_FAULT)
-        return {"cookies": answer.cookies, "hands_on": bool(sandbox)}
+        return {"cookies": keys.withheld(answer.cookies), "hands_on": bool(sandbox)}
 
     async def reattach(self) -> None:
         cause = "The worker that was waiting for the agent server's reply is gone."
@@ -63,7 +66,7 @@ class GymHarness:
 
     async def play(self, access: Access) -> Exit:
         """It is never sent twice: the agent would play its whole turn again, tools and all."""
-        route, cookies = f"ng-rollout/{access.token}/v1/responses", self._episode.agent["cookies"]
+        route, cookies = f"ng-rollout/{access.token}/v1/responses", self._cookies
         try:
             answer = await self._server.send(route, request_for(self._session), cookies)
         except (Transient, Unavailable) as fault:
@@ -73,7 +76,7 @@ class GymHarness:
             fault_ = Spent(_FAULT, str(answer.fault(_FAULT)))
             return Exit(str(fault_), failed=True, killed=answer.status == 409, fault=fault_)
         response = _response(answer)
-        state = {"response": response, "cookies": answer.cookies}
+        state = {"response": response, "cookies": keys.withheld(answer.cookies)}
         return Exit("Its server answered.", _ending(response), state=state)
 
     async def stop(self, *, services: bool) -> None:
@@ -81,7 +84,7 @@ class GymHarness:
             return
         body = _identity(self._plan.token(self._episode.id, attempt))
         try:
-            answer = await self._server.send(_CLOSE, body, self._episode.agent.get("cookies", {}))
+            answer = await self._server.send(_CLOSE, body, self._cookies)
         except Unavailable as down:
             raise Transient(_FAULT, str(down)) from None
         # With 409, the server has restarted or has forgotten an earlier close.
@@ -93,6 +96,11 @@ class GymHarness:
 
     async def release(self) -> None:
         """It has nothing here."""
+
+    @property
+    def _cookies(self) -> Json:
+        stored = self._episode.agent.get("cookies", {})
+        return keys.restored(stored, partial(variable, key="The agent's session"))
 
     def _grant(self, access: Access) -> Json:
         kind, headers = self._plan.recipe.agent.grant, {"Authorization": f"Bearer {access.token}"}

@@ -22,6 +22,7 @@ from perdure.gateway.calls import Route
 from perdure.gateway.recorded import Call, CatchUp
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal, patiently
+from perdure.journal.keyless import cut_and_logged
 from perdure.journal.plan import Plan
 from perdure.journal.record import OUT_OF_TIME, Asked, Record
 from perdure.journal.run import REFUSED
@@ -173,6 +174,7 @@ class Desk:
         return isinstance(self.fault, Permanent) and self.fault.kind in _FATAL
 
     async def _take(self, api: Route, request: Json) -> Call:
+        request = cut_and_logged(request)
         digest = calls.identity(api, request)
         async with self._asking:
             if self._ending:

@@ -11,11 +11,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from perdure.errors import BadInput, suggest
+from perdure.recipe import secrets
 from perdure.recipe.agent import NAMED_PROMPTS
 from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.section import Section
 from perdure.recipe.yaml_file import parse_yaml, read_yaml
-from perdure.text import shorten
+from perdure.text import redact, shorten
 from perdure.types import Json
 
 RecipeSource: TypeAlias = str | Path | Mapping[str, Any]
@@ -34,7 +35,7 @@ class Setting(NamedTuple):
         key, equals, value = text.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise BadInput(f"--set {text}: write KEY=VALUE, as in --set agent.max_turns=20.")
-        return cls(key.strip(), parse_yaml(value, f"--set {key}")[0], "--set")
+        return cls(key.strip(), parse_yaml(value, f"--set {key}", key.strip())[0], "--set")
 
     def as_layer(self) -> Json:
         layer = self.value
@@ -73,12 +74,16 @@ class Layers:
 
     def check(self) -> Recipe:
         try:
-            return _with_files(Recipe.model_validate(self.tree), self.command_folder)
+            recipe = Recipe.model_validate(self.tree)
         except ValidationError as invalid:
             # A misspelt key is also the likeliest reason for a missing one.
             error = min(invalid.errors(), key=lambda e: e["type"] != "extra_forbidden")
             where = self.origin(".".join(map(str, error["loc"]))) or "The recipe"
             raise BadInput(f"{where}: {_explain(error)}") from None
+        if secret := secrets.written_out(recipe):
+            key, problem = secret
+            raise BadInput(f"{self.origin(key) or 'The recipe'}: {problem}")
+        return _with_files(recipe, self.command_folder)
 
 
 def resolve(source: RecipeSource, settings: Iterable[Setting] = ()) -> Layers:
@@ -185,7 +190,9 @@ def _section(path: Iterable[str | int]) -> type[Section] | None:
 def _explain(error: ErrorDetails) -> str:
     *parents, name = error["loc"]
     key = ".".join(map(str, error["loc"]))
-    got = shorten(repr(error["input"]), 60)
+    got = shorten(redact(repr(error["input"])), 60)
+    if key.startswith(secrets.BY_VARIABLE):
+        got = "what it is now"
     if error["type"] == "extra_forbidden" and (section := _section(parents)):
         beside = [*section.model_fields, *([] if parents else ["extends"])]
         hint = suggest(str(name), beside)

@@ -12,24 +12,33 @@ from perdure.text import MAX_NESTING
 
 MAX_VALUES = 50_000
 _LAYOUT = re.compile(r"^[ \xa0]*(?:[\w-]+:[ \xa0]+)?", re.MULTILINE)
+_AS_WRITTEN = re.compile(r"(agent\.(env|command)|model\.headers|desktop\.(start|password))\.")
+"""These keys hold words for a program, to which 007 is not 7."""
 _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
-    """Numbers as in YAML 1.2: 1e-3 is one, 010 is ten, and 1:30 and 2026-01-01 are text."""
+    """As in YAML 1.2: 1e-3 is a number, 010 is ten, and no, off, 1:30 and 2026-01-01 are text."""
 
     yaml_implicit_resolvers = {
-        first: [r for r in resolvers if r[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+        first: [r for r in resolvers if r[0].removeprefix(_TAG) in ("null", "merge")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
 
 for _kind, _pattern in (
-    ("int", r"[-+]?[0-9][0-9_]{0,99}$"),
+    ("bool", r"(true|True|TRUE|false|False|FALSE)$"),
+    ("int", r"([-+]?[0-9][0-9_]{0,99}|0x[0-9a-fA-F]{1,99}|0o[0-7]{1,99})$"),
     ("float", r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"),
 ):
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), "+-.0123456789")
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_pattern), "+-.0123456789tTfF")
+
+
+def _integer(_: _Loader, node: yaml.Node) -> int:
+    return int(node.value.replace("_", ""), 0 if node.value.startswith(("0x", "0o")) else 10)
+
+
+_Loader.add_constructor(_TAG + "int", _integer)
 
 
 def read_yaml(path: Path, what: str = "recipe") -> tuple[Any, dict[str, int]]:
@@ -39,12 +48,12 @@ def read_yaml(path: Path, what: str = "recipe") -> tuple[Any, dict[str, int]]:
     return parse_yaml(text, str(path))
 
 
-def parse_yaml(text: str, name: str) -> tuple[Any, dict[str, int]]:
-    """The document, and the line on which each dotted key stands."""
+def parse_yaml(text: str, name: str, key: str = "") -> tuple[Any, dict[str, int]]:
+    """The document, and the line on which each dotted key stands. It may be one `key`'s value."""
     try:
         reader = _Reader(text)
         root = reader.loader.get_single_node()
-        return root and reader.read(root, "", 0), reader.lines
+        return root and reader.read(root, key and f"{key}.", 0), reader.lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -77,6 +86,8 @@ class _Reader:
             return [self.read(child, f"{prefix}[].", depth + 1) for child in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, prefix, depth + 1)
+        if node.tag == _TAG + "int" and _AS_WRITTEN.match(prefix):
+            return node.value
         return self.loader.construct_object(node)
 
     def _mapping(self, node: yaml.MappingNode, prefix: str, depth: int) -> dict[str, Any]:

@@ -67,6 +67,30 @@ def test_aliases_and_merges_work(tmp_path):
     }
 
 
+@pytest.mark.parametrize("word", ["no", "NO", "on", "Off", "yes", "y"])
+def test_only_true_and_false_are_booleans(tmp_path, word):
+    text = f"environment: counter\nmodel: {{extra_body: {{a: {word}, b: [true, False, 0x1F]}}}}"
+
+    assert read(tmp_path, text, f"model.name={word}").model.model_dump(exclude_defaults=True) == {
+        "name": word,
+        "extra_body": {"a": word, "b": [True, False, 31]},
+    }
+
+
+def test_a_switch_still_takes_yes_and_off(tmp_path):
+    recipe = read(tmp_path, "environment: {type: counter, tools: off}\nskip_verification: yes")
+
+    assert (recipe.environment.tools, recipe.skip_verification) == (False, True)
+
+
+def test_a_programs_words_stay_as_they_are_written(tmp_path):
+    text = "environment: counter\nagent: {type: command, command: [chmod, 0644], env: {A: 007}}"
+    recipe = read(tmp_path, text, "agent.env.B=+1_0", "repeats=010")
+
+    assert recipe.agent.command == ["chmod", "0644"]
+    assert (recipe.agent.env, recipe.repeats) == ({"A": "007", "B": "+1_0"}, 10)
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30))
 MISTAKES = {
     "enviroment: counter": "line 1: unknown key 'enviroment'. Did you mean 'environment'",
@@ -75,7 +99,8 @@ MISTAKES = {
     "dataset: d": "environment is missing",
     "environment: counter\nmodel: gpt": "line 2: model holds keys",
     "environment: counter\nmodel: {name: 3.1}": "model.name should be a valid string, not 3.1. Put it in quotes",
-    "environment: counter\nrepeats: yes": "line 2: repeats: expected a number",
+    "environment: counter\nrepeats: yes": "line 2: repeats should be a valid integer",
+    "environment: counter\nrepeats: true": "line 2: repeats: expected a number",
     "environment: counter\nlimits:\n  agent: 1:30": "line 3: limits.agent: '1:30' is not a length of time",
     "environment: a\nenvironment: b": "line 2: environment is given twice",
     "agent:\n\ttype: simple": "line 2: .*Indent with spaces",

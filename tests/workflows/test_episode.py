@@ -218,11 +218,16 @@ async def test_a_cancellation_during_clean_up_leaves_the_score(client, temporal)
     assert EVENTS[-2:] == ["close", "close done"]
 
 
-async def test_a_tool_name_puts_no_markup_on_the_timeline(client, temporal, model):
-    model.script = in_turn(calls(("![x](http://a.test/b) <b>\x1b[2J", {})), says("done"))
-    outcome = await client.episode("counter", task(0))
+@pytest.mark.parametrize(
+    ("offered", "label"), [(True, "x-http-a-test-b-b-2J"), (False, "not on offer")]
+)
+async def test_a_tool_name_puts_no_markup_on_the_timeline(client, temporal, model, offered, label):
+    name = "![x](http://a.test/b) <b>\x1b[2J"
+    model.script = in_turn(calls((name, {})), says("done"))
+    tools = [{"type": "function", "name": name if offered else "other"}]
+    outcome = await client.episode("counter", task(0, tools=tools))
 
-    assert "tool · x-http-a-test-b-b-2J" in await labels(temporal, outcome.episode_id)
+    assert f"tool · {label}" in await labels(temporal, outcome.episode_id)
 
 
 async def test_a_masked_verdict_reaches_the_row(client):

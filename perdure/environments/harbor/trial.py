@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from perdure import keys
 from perdure.environments.harbor.task import HARBOR, Task
 from perdure.environments.resources import Session
 from perdure.errors import Fault, Permanent, Unavailable
@@ -13,6 +14,7 @@ from perdure.recipe.schema import Recipe
 from perdure.sandboxes import archives, commands, pools
 from perdure.sandboxes.sandbox import Label, Sandbox
 from perdure.sandboxes.spec import Spec
+from perdure.text import redact
 
 
 def passed_variables(recipe: Recipe) -> dict[str, str]:
@@ -24,10 +26,10 @@ def passed_variables(recipe: Recipe) -> dict[str, str]:
 
 
 def hidden(text: str, variables: dict[str, str]) -> str:
-    """Without the values of the worker's variables. Very short ones are no secrets."""
+    """Without any key, be it in a variable that the sandbox was given or in another."""
     for name, value in variables.items():
-        text = text.replace(value, f"[{name}]") if len(value) >= 8 else text
-    return text
+        text = text.replace(value, f"[{name}]") if keys.is_key(value) else text
+    return redact(text)
 
 
 def as_logs(members: Iterable[archives.Member], variables: dict[str, str]) -> bytes:
@@ -35,7 +37,8 @@ def as_logs(members: Iterable[archives.Member], variables: dict[str, str]) -> by
     files: dict[str, bytes] = {}
     for info, data in members:
         if info.isreg():
-            files.setdefault(info.name, hidden(data.decode("latin-1"), variables).encode("latin-1"))
+            text = hidden(data.decode(errors="surrogateescape"), variables)
+            files.setdefault(hidden(info.name, variables), text.encode(errors="surrogateescape"))
     return archives.pack(files)
 
 

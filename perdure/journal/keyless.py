@@ -1,0 +1,31 @@
+"""A step's record, less any key that a tool, a server or a program has put into it."""
+
+import json
+from typing import Any
+
+from perdure import keys
+from perdure.journal.delta import diff, patched
+from perdure.journal.episode import Episode
+from perdure.journal.record import Record
+from perdure.log import log, said_lately
+
+
+def keyless(record: Record, episode: Episode) -> Record:
+    """`episode` is what the record is about to be added to."""
+    if not keys.found_in(record):
+        return record
+    # A later step gets the environment's keys back, so that it acts as if nothing had been cut.
+    before = {} if record.restarted else episode.environment
+    delta = diff(before, keys.withheld(patched(before, record.environment)))
+    rest = json.loads(record.model_dump_json(exclude={"environment"}))
+    plain = Record.model_validate_json(json.dumps(cut_and_logged(rest)))
+    return plain.model_copy(update={"environment": delta})
+
+
+def cut_and_logged(value: Any) -> Any:
+    """The log names the variable, in case its value was meant to be seen."""
+    if not (names := ",".join(keys.found_in(value))):
+        return value
+    if not said_lately(f"keys {names}"):
+        log.warning("a key was cut out", variables=names)
+    return keys.cut(value)

@@ -1,0 +1,83 @@
+"""A recipe is stored with its run, so it names the variables that hold its secrets."""
+
+import os
+import re
+from typing import Any
+
+from perdure import keys
+from perdure.recipe.schema import Recipe, flatten
+from perdure.recipe.variables import filled, names_in
+
+BY_VARIABLE = ("agent.env", "model.headers")
+"""The sections whose values may hold `${NAME}`."""
+_AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
+
+
+def watch(recipe: Recipe) -> None:
+    """Have this process take the variables that the recipe names for keys."""
+    names = [recipe.model.key_variable, *(pool.key_variable for pool in recipe.sandboxes.given)]
+    keys.watch(filter(None, names), surely=True)
+    for name, value in (*recipe.agent.env.items(), *recipe.model.headers.items()):
+        keys.watch(names_in([value]), surely=keys.marks_a_secret(name))
+
+
+def agent_variables(recipe: Recipe) -> dict[str, str]:
+    """`agent.env` as the agent gets it. Raises BadInput, naming a variable that is not set."""
+    return {name: filled(value, f"agent.env.{name}") for name, value in recipe.agent.env.items()}
+
+
+def written_out(recipe: Recipe) -> tuple[str, str] | None:
+    """The first key of the recipe that holds a secret, and what to do about it."""
+    watch(recipe)
+    for key, value in flatten(recipe.model_dump()).items():
+        found = keys.found_in(value)
+        if found or _named_as_one(key, value):
+            what = f"the value of {found[0]}" if found else "a secret"
+            return key, f"{key} holds {what}, and a recipe is stored. {_cure(key, found)}"
+    if names_in([recipe.desktop.password]):
+        return "desktop.password", (
+            "desktop.password takes no variable: the model is told it, so it is no secret. "
+            "Write it out, and use it for nothing but the desktop."
+        )
+    return None
+
+
+def same_setting(key: str, was: Any, now: Any) -> bool:
+    """Whether a stored run may go on with `now`. Format 1 stored secrets as they were written."""
+    if was == now:
+        return True
+    if not (_takes_variables(key) and isinstance(was, str) and isinstance(now, str)):
+        return False
+    if not (names := names_in([now])):
+        return False
+    if keys.marks_a_secret(key.rpartition(".")[2]):
+        return True
+    return all(os.environ.get(name, "").strip() for name in names) and filled(now, key) == was
+
+
+def _takes_variables(key: str) -> bool:
+    return key.startswith(tuple(f"{section}." for section in BY_VARIABLE))
+
+
+def _named_as_one(key: str, value: Any) -> bool:
+    if not (isinstance(value, str) and keys.marks_a_secret(key.rpartition(".")[2])):
+        return False
+    if key.startswith("model.extra_body."):
+        return keys.is_key(value)
+    if not _takes_variables(key):
+        return False
+    literal = _AROUND_A_KEY.sub("", value).strip()
+    if names_in([value]):
+        return keys.is_key(literal)
+    return not (keys.is_placeholder(literal) or literal.startswith(("/", "./", "~/")))
+
+
+def _cure(key: str, found: list[str]) -> str:
+    if _takes_variables(key):
+        name = found[0] if found else re.sub(r"\W", "_", key.split(".", 2)[2]).upper()
+        return f"Write ${{{name}}} in its place, and export {name} where the workers run."
+    if key.startswith("model."):
+        return "Send it by model.key_variable, or as ${NAME} in model.headers."
+    if key.startswith("agent."):
+        return "Give it to the agent as ${NAME} in agent.env."
+    return "Have the code that needs it read the variable. If it is no secret, unset the variable."

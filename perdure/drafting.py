@@ -54,7 +54,7 @@ def drafted(recipe: Recipe, tasks: TaskSource | None) -> Iterator[Draft]:
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     with closing(Snapshot()) as snapshot:
         rows: Iterable[tuple[str, Any]] = read_rows(source)
-        check = partial(_row, recipe, resources)
+        check = partial(_row, recipe, resources, keys.finder())
         if folders := _own_tasks(recipe, path or recipe.dataset):
             rows, check = folders.rows() if path else rows, partial(_task, folders, check, snapshot)
         snapshot.fill(islice(rows, recipe.limit), check)
@@ -76,7 +76,7 @@ def row_checker(recipe: Recipe) -> Callable[[Any], Json]:
         prompts.load(recipe.agent)
 
     def check(given: Any) -> Json:
-        row = _row(recipe, resources, given)
+        row = _row(recipe, resources, keys.found_in, given)
         if folders:
             folders.named(row)
         return row
@@ -136,10 +136,12 @@ def _checked(recipe: Recipe) -> tuple[Code, Resources | None]:
     return code, resources
 
 
-def _row(recipe: Recipe, resources: Resources | None, given: Any) -> Json:
+def _row(
+    recipe: Recipe, resources: Resources | None, keys_in: Callable[[Json], list[str]], given: Any
+) -> Json:
     row = flat_row(given, needs_prompt=bool(resources and not resources.may_prompt))
     # To cut it out would change the task, and so the score.
-    if names := keys.found_in(row):
+    if names := keys_in(row):
         raise ValueError(
             f"it holds the value of {names[0]}, and no key is stored or sent to a model. "
             "Take it out of the row, or unset the variable if it is no secret"

@@ -91,12 +91,20 @@ def known() -> list[tuple[str, str, int]]:
     return [(text, *spellings[text]) for text in sorted(spellings, key=len, reverse=True)]
 
 
+def finder() -> Callable[[Any], list[str]]:
+    """`found_in` for many values: it reads the variables only once."""
+    keys = [(json.dumps(key)[1:-1], name) for key, name, _ in known()]
+
+    def find(value: Any) -> list[str]:
+        text = json.dumps(value, default=vars) if keys else ""
+        return list(dict.fromkeys(name for key, name in keys if key in text))
+
+    return find
+
+
 def found_in(value: Any) -> list[str]:
     """The variables whose keys it holds. It may hold dataclasses and pydantic models."""
-    if not (keys := known()):
-        return []
-    text = json.dumps(value, default=vars)
-    return list(dict.fromkeys(name for key, name, _ in keys if json.dumps(key)[1:-1] in text))
+    return finder()(value)
 
 
 def cut(value: Any) -> Any:

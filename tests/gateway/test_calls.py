@@ -321,11 +321,12 @@ async def test_abandoned_calls_use_up_the_agents_time(begin, model):
     model.script = slowly(1)
     agent, episode = await begin(more={"limits": {"agent": 4}})
 
-    for n in range(100):
-        with suppress(TimeoutError, openai.APIError):
-            await asyncio.wait_for(agent.say(str(n)), 0 if episode.done() else 0.8)
+    with pytest.raises(openai.APIError):
+        for n in range(100):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(agent.say(str(n)), 0.8)
 
-    assert episode.done() and episode.result().termination == "agent_time_limit"
+    assert (await episode).termination == "agent_time_limit"
 
 
 @pytest.mark.parametrize("exits", [True, False])

@@ -151,8 +151,9 @@ class Follower:
                 episode = await self.journal.episode(self.id)
 
     async def _start(self, episode: Episode, cut_short: Failure | None) -> None:
-        failure = cut_short if episode.ended else episode.failure or cut_short
-        at = progress_of(episode).model_copy(update={"failure": failure, "round": self.round})
+        at = progress_of(episode)
+        failure = cut_short if episode.ended else at.failure or cut_short
+        at = at.model_copy(update={"failure": failure, "round": self.round})
         start = start_of(self.plan, self.id, at, local=self._local, paused=self.paused)
         reuse = WorkflowIDReusePolicy
         labels = [(attributes.RUN, self.id.run), (attributes.OUTCOME, "running")]

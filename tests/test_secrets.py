@@ -204,6 +204,26 @@ async def test_temporal_holds_no_text_and_the_row_holds_the_cause(
     assert all(MARK in record.failure.cause for record in records if record.failure)
 
 
+class Lingering(Counter):
+    async def close(self):
+        CLOSES.append(self.episode_id)
+        if len(CLOSES) == 1:
+            await asyncio.sleep(60)
+
+
+CLOSES = []
+
+
+async def test_a_workflow_that_only_cleans_up_is_not_told_the_cause(client, temporal, model):
+    model.script = lambda _: error(400, MARK)
+    run = await client.run({"environment": Lingering}, [task(0)])
+    await eventually(lambda: CLOSES)
+    await temporal.get_workflow_handle(CLOSES[0]).terminate()
+
+    assert [MARK in outcome.cause async for outcome in run] == [True]
+    assert MARK.encode() not in await told_to_temporal(temporal, run.id)
+
+
 async def test_a_wait_is_explained_from_the_journal_alone(client, temporal, model):
     model.script = lambda _: error(429, MARK, Retry_After="0.5")
     run = await client.run("counter", [task(0)])

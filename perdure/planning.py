@@ -13,6 +13,7 @@ from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
 from perdure.journal.store import check_store
 from perdure.recipe.schema import Recipe, flatten
+from perdure.recipe.secrets import same_setting
 from perdure.text import count, one_line
 from perdure.types import Json
 
@@ -101,7 +102,7 @@ def amendments(old: Plan, draft: Draft) -> list[str]:
 
 def _check_same_recipe(run: RunState, recipe: Recipe, mending: bool) -> None:
     was, now = essence(run.plan.recipe), essence(recipe)
-    for key in [key for key in was | now if was.get(key) != now.get(key)]:
+    for key in [key for key in was | now if not same_setting(key, was.get(key), now.get(key))]:
         before, after = was.get(key), now.get(key)
         raised = key.startswith("limits.") and before and (after is None or after > before)
         # A wrong model name or request field can be mended while there is no sample to mix with.

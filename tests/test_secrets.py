@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from dataclasses import replace
 from urllib.parse import quote
 
 import openai
@@ -14,11 +15,19 @@ import perdure
 from perdure import keys
 from perdure.environments.counter import Counter
 from perdure.environments.harbor.trial import as_logs, hidden
+from perdure.environments.in_process import InProcess
+from perdure.environments.replay import replay
+from perdure.environments.resources import Session
 from perdure.errors import BadInput
 from perdure.inspection import explained, in_flight, waits_for
+from perdure.items import user_message
+from perdure.journal.delta import diff
+from perdure.journal.episode import Episode
+from perdure.journal.keyless import keyless
+from perdure.journal.record import Record
 from perdure.sandboxes import archives
 from perdure.text import redact
-from perdure.types import EpisodeId
+from perdure.types import EpisodeId, ToolCall
 from tests.support.history import eventually
 from tests.support.model import calls, error, in_turn, says
 from tests.support.puppet import Puppets
@@ -123,6 +132,29 @@ async def test_a_key_reaches_no_record_or_prompt_and_the_fields_keep_it(
     assert model.requests[-1].results == ["It is [key]"]
     assert KEY not in json.dumps([outcome.row, *(request.body for request in model.requests)])
     assert holding(home, KEY) == []
+
+
+async def test_a_replay_that_meets_a_key_is_no_difference(monkeypatch):
+    monkeypatch.setenv("SEARCH_TOKEN", KEY)
+    resources, id = InProcess(Leaky, {}), EpisodeId("r", 0, 0)
+    session = Session(id, 0, perdure.Task({}), resources.tools, {}, None)
+    call = ToolCall(call_id="c", name="look", arguments="{}")
+    seen = await resources.seed(session)
+    result = await resources.call(replace(session, state=seen.state), call)
+    seed = {"observation": [user_message(seen.content)], "environment": diff({}, seen.state)}
+    records = [
+        Record(step="seed", tools=resources.tools, **seed),
+        Record(step="model", calls=[call]),
+        Record(step="tool", items=result.items(call)),
+    ]
+
+    again, difference = await replay(resources, session, [keyless(r, Episode(id)) for r in records])
+    assert (again.state, difference) == ({"held": KEY}, None)
+
+
+async def test_a_missing_variable_is_named_before_the_run(client, puppets):
+    with pytest.raises(BadInput, match="agent.env.A needs the variable GATE"):
+        await client.run(puppets.recipe(env={"A": "${GATE}"}), [task(0)])
 
 
 async def test_a_row_that_holds_a_key_is_refused_by_name(client, monkeypatch):

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -25,6 +25,7 @@ from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
 from perdure import attributes
 from perdure.errors import BadInput
+from perdure.home import make_home
 from perdure.journal.store import open_store
 from perdure.log import log
 from perdure.types import Value
@@ -76,6 +77,10 @@ class Connection(NamedTuple):
 async def connected(location: Location, wanted: Ports | None = None) -> AsyncIterator[Connection]:
     async with AsyncExitStack() as stack:
         if location.address:
+            if location.store == (location.home / "journal").as_uri():
+                # A journal that cannot be written is named when a run is stored.
+                with suppress(OSError):
+                    make_home(location.home)
             yield Connection(await _when_ready(location, location.address, _PATIENCE), None)
         else:
             ports = await stack.enter_async_context(Embedded(location.home).use(wanted))

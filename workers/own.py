@@ -20,6 +20,7 @@ from perdure.planning import code_changed
 from perdure.recipe.desktop import DESKTOP
 from perdure.recipe.sandboxes import Pool
 from perdure.recipe.schema import ModelSpec, Recipe
+from perdure.recipe.secrets import agent_variables
 from perdure.urls import check_model_url
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
@@ -67,6 +68,8 @@ class OwnWorkers:
     ) -> None:
         """Raises BadInput unless this process can use the recipe's servers and sandboxes."""
         await asyncio.gather(*(self.catalog.servers[u].reach() for u in urls(recipe.environment)))
+        if agent:
+            agent_variables(recipe)
         if agent and (url := recipe.agent.url):
             await reach_agent(self.catalog.servers[url])
         if url := recipe.environment.fixed_desktop:

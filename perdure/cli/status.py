@@ -14,8 +14,10 @@ from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import clock, say
 from perdure.errors import BadInput
 from perdure.gym.metrics import summary
-from perdure.inspection import MOST, InFlight, dispatcher_trouble, in_flight, waits_for
+from perdure.inspection import MOST, InFlight, dispatcher_trouble, explained, in_flight, waits_for
+from perdure.journal.files import Files
 from perdure.journal.run import RunState
+from perdure.journal.store import open_store
 from perdure.text import count, one_line
 from perdure.workers.connection import Location, dial
 from perdure.workers.embedded import Embedded
@@ -76,7 +78,8 @@ async def _live(location: Location, state: RunState, stopped: bool) -> _Live:
         async with asyncio.timeout(30):
             temporal = await dial(location, address)
             delay = await latency(temporal, state.plan.queues)
-            episodes = await in_flight(temporal, state)
+            files = Files(open_store(location.store), state.plan.run)
+            episodes = await explained(files, await in_flight(temporal, state))
             steps, model = queues = await loads(temporal, state.plan.queues, episodes)
             trouble = await dispatcher_trouble(temporal, state)
     except BadInput as refusal:

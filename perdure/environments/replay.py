@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
+from perdure import keys
 from perdure.environments.bad_values import BadValue
 from perdure.environments.resources import Observed, Resources, Session
 from perdure.errors import Fault
@@ -73,13 +74,13 @@ async def _again(
 
 
 def _at_the_seed(resources: Resources, record: Record, seen: Observed) -> Difference | None:
-    if record.observation != (now := (user_message(seen.content),) if seen.content else ()):
+    now = (user_message(seen.content),) if seen.content else ()
+    if keys.cut(record.observation) != now:
         return Difference(turn=0, step="the seed", was=_said(record.observation), now=_said(now))
     # Where the fields are all the state, a seed that draws a secret at random shows only in them.
-    for name, was in patched({}, record.environment).items() if resources.survives_close else ():
-        if (was := json.dumps(was)) != (
-            value := json.dumps(seen.state.get(name))
-        ) and name in seen.state:
+    before, state = keys.withheld(patched({}, record.environment)), keys.withheld(seen.state)
+    for name, was in before.items() if resources.survives_close else ():
+        if (was := json.dumps(was)) != (value := json.dumps(state.get(name))) and name in state:
             return Difference(
                 turn=0,
                 step=f"the seed's field {name}",
@@ -91,7 +92,8 @@ def _at_the_seed(resources: Resources, record: Record, seen: Observed) -> Differ
 
 def _at_a_call(turn: int, call: ToolCall, record: Record, seen: Observed) -> Difference | None:
     ended_alike = seen.turn is None or seen.ending == record.termination
-    if ended_alike and (seen.digest(call) == record.result or seen.items(call) == record.items):
+    same = seen.digest(call) == record.result or seen.items(call) == keys.cut(record.items)
+    if ended_alike and same:
         return None
     was, now = _said(record.items), _said(seen.items(call))
     return Difference(turn=turn, step=shorten(call.name, 80), was=was, now=now)

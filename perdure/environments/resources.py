@@ -9,6 +9,7 @@ from perdure.errors import Fault, suggest
 from perdure.gym.results import row_for_server
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files, digest_of
+from perdure.journal.keyless import cut_and_logged
 from perdure.journal.plan import Plan, Row
 from perdure.text import shorten
 from perdure.types import EpisodeId, Json, Response, StepName, Task, ToolCall, Verdict
@@ -59,6 +60,12 @@ class Observed:
     machine: str | None = None
     """From a seed: the one machine that can go on with this session."""
     agent_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        # Here, before an agent shortens it and before a replay compares it with the record.
+        content, turn = cut_and_logged((self.content, self.turn))
+        object.__setattr__(self, "content", content)
+        object.__setattr__(self, "turn", turn)
 
     def items(self, call: ToolCall) -> tuple[Json, ...]:
         output = {"type": "function_call_output", "call_id": call.call_id, "output": self.content}

@@ -10,6 +10,7 @@ from perdure.journal.record import Branch
 from perdure.journal.run import Result
 from perdure.journal.tokens import with_tokens
 from perdure.models.request import sampling
+from perdure.padding import unpadded
 from perdure.rows import PARAMS, params_of, prompt_of
 from perdure.types import Failed, Failure, Json, Outcome, Response, Scored, Task
 
@@ -72,7 +73,7 @@ def tool_fields(params: Json, tools: tuple[Json, ...]) -> Json:
 
 def input_row(plan: Plan, row: Row, repeat: int) -> Json:
     """A line of rollouts_materialized_inputs.jsonl."""
-    given = row.fields.get(PARAMS) or {}
+    given = unpadded(row.fields.get(PARAMS) or {})
     resolved = given | sampling(plan.recipe.model, params_of(row.fields))
     return row.fields | {PARAMS: resolved} | _indices(plan, row, repeat)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.inspection import in_flight, waits_for
+from perdure.inspection import explained, in_flight, waits_for
 from perdure.workflows.policies import POLICIES
 from tests.support.history import eventually
 from tests.support.model import ScriptedModel, error, follows_the_prompt, says, stall_after
@@ -22,7 +22,8 @@ def most_attempts(model):
 
 async def reasons(client, temporal, run):
     state = await client._backend.journal.run(run.id)
-    return " ".join(waits_for(state, await in_flight(temporal, state)))
+    files = client._backend.journal.files(run.id)
+    return " ".join(waits_for(state, await explained(files, await in_flight(temporal, state))))
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -333,17 +333,19 @@ def test_which_replies_fit_a_schema(name):
     kind, schema, replies = SHAPES[name]
 
     def earned(text):
-        verdict = MatchingSchema().verify(perdure.Task(shaped(schema, kind)), said(text))
+        verdict = MatchingSchema(fences=True).verify(perdure.Task(shaped(schema, kind)), said(text))
         assert not verdict.mask_sample, verdict.info
         return NONE if verdict.info["no_answer"] and not verdict.reward else verdict.reward
 
     assert {text: earned(text) for text in replies} == replies
 
 
-def test_code_blocks_can_be_ruled_out():
+def test_a_code_block_counts_only_if_the_recipe_allows_it():
     row, reply = perdure.Task(shaped(thing())), said("```json\n{}\n```")
 
-    assert [MatchingSchema(fences=on).verify(row, reply).reward for on in (True, False)] == [1, 0]
+    assert [
+        MatchingSchema(**given).verify(row, reply).reward for given in ({"fences": True}, {})
+    ] == [1, 0]
 
 
 def test_data_may_follow_a_message_of_chatter():

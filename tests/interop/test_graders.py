@@ -68,7 +68,6 @@ DIFFERENCES = {
         "Empty arguments": (expects(), calls(("f", "")), 1),
     },
     "matching_schema": {
-        "Code blocks": (shaped("json", N), says('```json\n{"n": 1}\n```'), 1),
         "Leading blank lines": (TABLE, says("\n\nn,s\n1,x"), 1),
         "Prose as CSV": (TABLE, says("I will not."), 0),
         "Short CSV rows": (TABLE, says("n,s\n1"), 0),
@@ -283,7 +282,6 @@ def for_multiple_choice(draw):
 UNDONE_BY = {
     "Short texts": {"exact_words": 1},
     "Rival calls": {"extra_calls": "any"},
-    "Code blocks": {"fences": False},
 }
 
 

@@ -49,8 +49,8 @@ class _Miss(Exception):
 
 class MatchingSchema(Grader):
     Row = _Row
-    fences: bool = True
-    """Whether the data may stand in a Markdown code block."""
+    fences: bool = False
+    """Whether the data may stand in a Markdown code block. Many a task forbids just that."""
 
     def _grade(self, row: _Row, response: Response) -> Verdict:
         schema = _schema(row.schema_str, row.form)

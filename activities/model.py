@@ -113,6 +113,9 @@ class ModelStep:
     async def _complete(self, context: Context, api: Api, body: Json, turn: int) -> Answer:
         id, model = context.episode.id, context.plan.recipe.model
         body = seeded(body, _repeat(context))
+        # Another worker may have made its earlier calls. A fork's were perhaps another server's.
+        if context.episode.calls and not context.episode.branch:
+            self._auditor.note_a_parsed_call(body)
         answer = await self._server.complete(api, body, id, turn, model)
         return await self._auditor.checked(api, body, answer)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 from contextlib import suppress
 
 from perdure.errors import Fault, Permanent
@@ -21,7 +22,8 @@ _PIECE = re.compile(r"[^\W\d_]{1,24}|\d{1,8}")
 _SMALLEST_WINDOW = 128
 _SHORTEST_TEMPLATE = 16
 """A smaller count of prompt tokens is taken for a made-up one."""
-_WAIT_FOR_OTHERS = 60
+_WAIT, _LULL = 60, 2
+"""Other episodes' calls are awaited for so many seconds, or until none has been made for these."""
 _PING = {
     "type": "function",
     "name": "ping",
@@ -59,10 +61,13 @@ class Auditor:
         self._check_token_ids(body, answer)
         answer = await self._check_prompt(body, answer)
         if any(item["type"] == "function_call" for item in answer.items):
-            self._parses.add(body.get("model", ""))
+            self.note_a_parsed_call(body)
         elif body.get("tools") and body.get("tool_choice") != "none" and not answer.reply.ending:
             return await self._check_tools(api, body, answer)
         return answer
+
+    def note_a_parsed_call(self, body: Json) -> None:
+        self._parses.add(body.get("model", ""))
 
     def check_growth(self, episode: Episode, answer: Answer) -> None:
         """For a history that only grows, a prompt with fewer tokens than the last has been cut."""
@@ -143,14 +148,15 @@ class Auditor:
     async def _can_parse(self, api: Api, body: Json) -> bool:
         """One call that was left as text may be the model's slip, so others get their say."""
         model = body.get("model", "")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_WAIT_FOR_OTHERS):
-                while self._server.calls and model not in self._parses:  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
         if model not in self._parses:
             probe = await self._probe(api, body, [_PING], 1024)
             if probe and any(item["type"] == "function_call" for item in probe.items):
                 self._parses.add(model)
+        began = busy = time.monotonic()
+        while model not in self._parses and time.monotonic() < min(busy + _LULL, began + _WAIT):
+            await asyncio.sleep(0.05)
+            if self._server.calls:
+                busy = time.monotonic()
         return model in self._parses
 
     async def _hides_tools(self, api: Api, body: Json, read: int) -> bool:

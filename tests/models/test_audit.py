@@ -18,6 +18,11 @@ AS_TEXT = '<tool_call>{"name": "%s", "arguments": {"count": 1}}</tool_call>'
 ADD = ("increment_counter", {"count": 1})
 
 
+@pytest.fixture(autouse=True)
+def _no_other_episodes(monkeypatch):
+    monkeypatch.setattr("perdure.models.audit._LULL", 0)
+
+
 async def audited(model, prompt="Go.", **fields):
     body = chat.encode({"input": [{"role": "user", "content": prompt}], **fields}, None)
     async with aclosing(ModelServer(model.url)) as server:

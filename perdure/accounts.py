@@ -1,15 +1,10 @@
-"""Where a run's time went, what its crashes cost, and how sure its mean reward is."""
+"""Where a run's time went, and what its crashes cost."""
 
-import math
-import statistics
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perdure.journal.kept import last_attempt
 from perdure.journal.record import Record
-
-_Z = 1.96
 
 
 @dataclass
@@ -54,25 +49,3 @@ class Accounts:
 
 def _is_work(record: Record) -> bool:
     return bool(record.reply) or (record.step == "tool" and not record.lost)
-
-
-def interval(tasks: Sequence[Sequence[float]]) -> tuple[float, float] | None:
-    """95%, for the mean of all the rewards. A task's repeats are taken as one cluster.
-
-    Rewards from 0 to 1 get Wilson's interval, which stays honest when all are alike.
-    """
-    rewards = [reward for task in tasks for reward in task]
-    tasks = [[reward] for reward in rewards] if len(tasks) == 1 else tasks
-    if len(tasks) < 2:
-        return None
-    mean = statistics.fmean(rewards)
-    spread = math.hypot(*(sum(task) - mean * len(task) for task in tasks))
-    error = spread * math.sqrt(len(tasks) / (len(tasks) - 1)) / len(rewards)
-    if not 0 <= min(rewards) <= max(rewards) <= 1:
-        return mean - _Z * error, mean + _Z * error
-    size = min(mean * (1 - mean) / error**2, len(rewards)) if error > 1e-9 else len(tasks)
-    pull = _Z**2 / size
-    half = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
-    return max((mean + pull / 2 - half) / (1 + pull), 0), min(
-        (mean + pull / 2 + half) / (1 + pull), 1
-    )

@@ -1,7 +1,6 @@
 """An episode in Harbor's Agent Trajectory Interchange Format."""
 
 import base64
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.files import replacing
+from perdure.gym import strict
 from perdure.gym.results import outcome_of
 from perdure.items import by_model, reasoning_of, text_of, type_of
 from perdure.journal import images
@@ -52,7 +52,7 @@ async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> b
     }
     for path, data in steps.images.items():
         _write(folder / path, data or (await images.load(journal.files(id.run), path)).data)
-    _write(folder / f"{id}.json", json.dumps(trajectory, indent=1).encode() + b"\n")
+    _write(folder / f"{id}.json", strict.dumps(trajectory, indent=1).encode() + b"\n")
     return True
 
 

@@ -125,7 +125,7 @@ class Run:
                 yield [await self._backend.outcome(state.plan, group[n]) for n in sorted(group)]
 
     async def summary(self) -> Json:
-        """Counts, mean reward, pass@k and tokens, so far."""
+        """Counts, both mean rewards with their intervals, pass@k and tokens, so far."""
         return summary(await self._backend.journal.run(self.id))
 
     async def image(self, image_url: str) -> Image:

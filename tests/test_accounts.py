@@ -1,6 +1,6 @@
 import pytest
 
-from perdure.accounts import Accounts, interval
+from perdure.accounts import Accounts
 from perdure.journal.record import Branch, Loss, Record, Reply
 
 SEED, TOOL, END = (
@@ -34,13 +34,3 @@ def test_the_bill_for_crashes(records, bill):
     (accounts := Accounts()).add(records)
 
     assert (accounts.interrupted, accounts.kept, accounts.repeated, accounts.tokens_saved) == bill
-
-
-def test_the_interval():
-    assert interval([[1]] * 10) == pytest.approx((0.7225, 1), abs=1e-3)
-    assert interval([[1]] * 500 + [[0]] * 500) == pytest.approx((0.469, 0.531), abs=1e-3)
-    assert interval([[1] * 8, [0] * 8] * 5) == pytest.approx(interval([[1], [0]] * 5))
-    assert interval([[1], [3], [5]]) == pytest.approx(
-        (3 - 1.96 * 2 / 3**0.5, 3 + 1.96 * 2 / 3**0.5)
-    )
-    assert interval([[1]]) is interval([]) is None

@@ -7,12 +7,12 @@ from perdure import atif
 from perdure.backend import Backend
 from perdure.cli.folder import Folder
 from perdure.cli.terminal import say
-from perdure.errors import BadInput
+from perdure.errors import BadInput, PerdureError
 from perdure.files import check_can_be_folder
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
 from perdure.pages.report import write_report
-from perdure.text import count
+from perdure.text import count, one_line, redact
 from perdure.types import EpisodeId
 
 
@@ -33,13 +33,20 @@ def export(folder: Path, form: str, output: Path | None) -> None:
 
 async def _export(folder: Path, output: Path) -> None:
     journal, state = await _run_in(folder)
+    written, faults = [], []
+    for slot in sorted(state.results):
+        id = EpisodeId(state.plan.run, *slot)
+        try:
+            written.append(await atif.export(journal, state.plan, id, output))
+        except OSError:
+            raise
+        except Exception as error:  # A fault in one episode costs no other its file.
+            faults.append(f"{id}: {one_line(redact(str(error)), 500)}")
     # One that failed at its seed has no step to tell of.
-    written = [
-        await atif.export(journal, state.plan, EpisodeId(state.plan.run, *slot), output)
-        for slot in sorted(state.results)
-    ]
-    empty = f" {written.count(False):,} had no step, and got no file." * (not all(written))
+    empty = "" if all(written) else f" {written.count(False):,} had no step, and got no file."
     say(f"Wrote {count(sum(written), 'episode')} to {output}.{empty}")
+    if faults:
+        raise PerdureError(f"{count(len(faults), 'episode')} could not be written. {faults[0]}")
 
 
 async def _run_in(folder: Path) -> tuple[Journal, RunState]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from perdure.cli.terminal import clock, say
+from perdure.gym.metrics import means
+from perdure.gym.words import figure, interval
 from perdure.journal.run import RunState
 
 _LINE_EVERY = 5
@@ -17,7 +19,8 @@ class _Tally:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._seen, self._sum = 0, 0.0
+        self._seen = self._averaged = 0
+        self._means = means(())
         self._counts = Counter[str]()
         self._began, self._done_before = time.monotonic(), self.done
 
@@ -37,20 +40,32 @@ class _Tally:
                     else "scored"
                 )
                 counts[kind] += 1
-                self._sum += (result.reward or 0) * (kind == "scored")
         self._seen = len(state.arrivals)
+        failed = self.done - counts.total()
         parts = [
             f"{counts['scored']} scored",
             *(f"{counts[kind]} {kind}" for kind in ("masked", "unverified") if counts[kind]),
-            f"{self.done - counts.total()} failed",
+            f"{failed} failed",
             f"{len(state.running)} {'paused' if state.paused else 'running'}",
         ]
-        if counts["scored"]:
-            parts.append(f"mean reward {self._sum / counts['scored']:.3f}")
+        parts += self._mean_parts(failed)
         if (new := self.done - self._done_before) > 0 and not state.over and not state.paused:
             pace = (time.monotonic() - self._began) / new
             parts.append(f"{clock(pace * (state.plan.episodes - self.done))} left")
         return ", ".join(parts)
+
+    def _mean_parts(self, failed: int) -> list[str]:
+        """The means take every result, so they are worked out anew only after 1% more have come."""
+        if self._seen > 1.01 * self._averaged or (self._state.over and self._seen > self._averaged):
+            self._means, self._averaged = means(self._state.results.values()), self._seen
+        if (mean := self._means["mean_reward"]) is None:
+            return []
+        parts = [f"mean reward {figure(mean)}"]
+        if bounds := self._means["interval"]:
+            parts[0] += f" ({interval(bounds)})"
+        if failed:
+            parts.append(f"{figure(self._means['mean_reward_with_failures'])} with failed")
+        return parts
 
 
 @contextmanager
@@ -66,7 +81,8 @@ def _bar(tally: _Tally, state: RunState) -> Iterator[Callable[[], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
     from rich.table import Column
 
-    words = TextColumn("{task.description}", table_column=Column(no_wrap=True))
+    # The words wrap, since cutting them short would show one mean and hide the other.
+    words = TextColumn("{task.description}", table_column=Column(no_wrap=False))
     with Progress(BarColumn(20), MofNCompleteColumn(), words, transient=True) as bar:
         task = bar.add_task("", total=state.plan.episodes)
         yield lambda: bar.update(task, completed=tally.done, description=tally.line())

@@ -1,7 +1,6 @@
 """perdure status."""
 
 import asyncio
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from perdure.cli.folder import Folder
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import clock, say
 from perdure.errors import BadInput
+from perdure.gym import strict
 from perdure.gym.metrics import summary
 from perdure.inspection import MOST, InFlight, dispatcher_trouble, in_flight, waits_for
 from perdure.journal.run import RunState
@@ -45,7 +45,7 @@ async def _show(folder: Folder, as_json: bool) -> None:
     halt = state.suspect.cause if state.suspect and state.over else None
     if as_json:
         return say(
-            json.dumps({"state": phase, **summary(state), "halt": halt, **asdict(live)}, indent=1)
+            strict.dumps({"state": phase, **summary(state), "halt": halt, **asdict(live)}, indent=1)
         )
     say(f"Run {content.run}: {phase}", *summary_lines(state))
     if halt:

@@ -1,6 +1,7 @@
 """A run's figures, in words."""
 
 from perdure.gym.metrics import summary
+from perdure.gym.words import figure, interval
 from perdure.journal.run import RunState
 from perdure.text import count, one_line
 from perdure.types import EpisodeId, Json
@@ -10,20 +11,27 @@ def summary_lines(state: RunState) -> list[str]:
     figures = summary(state)
     kinds = ("scored", "masked", "unverified", "failed", "running", "pending")
     counts = [f"{figures[k]:,} {k}" for k in kinds if figures[k] or k in ("scored", "failed")]
-    rows = {"episodes": f"{', '.join(counts)}, of {figures['episodes']:,}"}
+    rows = _mean_rows(figures) if figures["scored"] else {}
+    rows["episodes"] = f"{', '.join(counts)}, of {figures['episodes']:,}"
     if figures["scored"]:
-        rows["mean reward"] = (
-            f"{figures['mean_reward']:.3f} (std {figures['std_reward']:.3f}) "
-            f"over {count(figures['scored'], 'scored episode')}"
-        )
         rows |= _desktop_rows(figures) if "success_rate" in figures else {}
         passes = list(figures["pass_at_k"].items())
         shown = [(k, v) for k, v in passes if int(k).bit_count() == 1 or k == passes[-1][0]]
-        rows["pass@k"] = ", ".join(f"pass@{k} {share:.3f}" for k, share in shown)
+        rows["pass@k"] = ", ".join(f"pass@{k} {figure(share)}" for k, share in shown)
+        if figures["failed"]:
+            rows["pass@k"] += ", with failures as misses"
     if figures["input_tokens"] or figures["output_tokens"]:
         rows["tokens"] = f"{figures['input_tokens']:,} in, {figures['output_tokens']:,} out"
     if endings := figures["terminations"]:
-        rows["endings"] = ", ".join(f"{n:,} {one_line(name, 40)}" for name, n in endings.items())
+        rows["endings"] = _by_kind(endings)
+    if unanswered := figures["no_answer"]:
+        rows["no answer"] = f"none found in {count(unanswered, 'episode')}"
+    if mistakes := figures["tool_errors"]:
+        rows["tool errors"] = _by_kind(mistakes)
+    if figures["restarts"] or figures["rebuilds"]:
+        rows["recovered"] = (
+            f"{count(figures['restarts'], 'restart')}, {count(figures['rebuilds'], 'rebuild')}"
+        )
     if leaks := [slot for slot, result in state.results.items() if result.left_open]:
         rows["left open"] = (
             f"{count(len(leaks), 'episode')}, such as {EpisodeId(state.plan.run, *leaks[0])}"
@@ -31,8 +39,28 @@ def summary_lines(state: RunState) -> list[str]:
     return [f"  {name:<12} {text}" for name, text in rows.items()] + _failure_lines(state)
 
 
+def _mean_rows(figures: Json) -> dict[str, str]:
+    def mean(suffix: str) -> str:
+        said = figure(figures[f"mean_reward{suffix}"])
+        if bounds := figures[f"interval{suffix}"]:
+            error = figure(figures[f"stderr_reward{suffix}"])
+            return f"{said} ({interval(bounds)}, standard error {error})"
+        return said
+
+    rows = {"mean reward": f"{mean('')} over {count(figures['scored'], 'scored episode')}"}
+    if failed := figures["failed"]:
+        rows["with failed"] = f"{mean('_with_failures')} over {figures['scored'] + failed:,}"
+    return rows
+
+
+def _by_kind(counts: dict[str, int]) -> str:
+    return ", ".join(f"{number:,} {one_line(kind, 40)}" for kind, number in counts.items())
+
+
 def _desktop_rows(figures: Json) -> dict[str, str]:
     rows = {"success": f"{figures['success_rate']:.2%} binary, {figures['mean_reward']:.2%} raw"}
+    if figures["failed"]:
+        rows["success"] += f", {figures['success_rate_with_failures']:.2%} binary with failures"
     if share := figures["cut_off_share"]:
         rows["cut off"] = f"{share:.1%} of replies"
     if tasks := figures["tasks_without_proxy"]:

@@ -12,7 +12,8 @@ from typing import Any
 
 from perdure.errors import DamagedJournal
 from perdure.files import replacing
-from perdure.gym.metrics import aggregate_metrics, with_servers
+from perdure.gym import strict
+from perdure.gym.metrics import aggregate_metrics
 from perdure.gym.results import input_row
 from perdure.journal import images
 from perdure.journal.files import Files
@@ -22,6 +23,7 @@ from perdure.journal.run import Result, RunState, Slot
 from perdure.recipe.desktop import DESKTOP
 from perdure.rows import prompt_of
 from perdure.sandboxes import archives
+from perdure.text import one_line, redact
 from perdure.types import EpisodeId, Json, Outcome
 
 ROLLOUTS = "rollouts.jsonl"
@@ -74,10 +76,10 @@ class GymFiles:
         new = [result for result in results if result.slot not in self._scored]
         for first in range(0, len(new), _AT_ONCE):
             batch = new[first : first + _AT_ONCE]
-            rows = await asyncio.gather(*map(self._row, batch))
-            for result, row in zip(batch, rows, strict=True):
-                if row:
-                    self._write(result, row)
+            lines = await asyncio.gather(*map(self._line_or_none, batch))
+            for result, line in zip(batch, lines, strict=True):
+                if line:
+                    self._write(result, line)
 
     async def close(self) -> None:
         """Leave the files telling one story: that of the log as far as it has been read."""
@@ -91,25 +93,34 @@ class GymFiles:
         self.write_metrics()
 
     def write_metrics(self, by_route: Mapping[str, Json] | None = None) -> None:
-        entries = aggregate_metrics(self._state)
+        entries = aggregate_metrics(self._state, by_route)
         with replacing(self._folder / METRICS) as file:
-            entries = with_servers(entries[0], by_route) if by_route else entries
-            file.write(json.dumps(entries, indent=1).encode() + b"\n")
+            file.write(strict.dumps(entries, indent=1).encode() + b"\n")
 
-    async def _row(self, result: Result) -> Json | None:
+    async def _line_or_none(self, result: Result) -> bytes | None:
+        """A fault in one row costs no other. An OSError is the folder's, and hits them all."""
+        self.unreadable.pop(result.slot, None)
         try:
-            outcome = await self._outcome(self._state.plan, result)
-            row = outcome.row
-            if self._state.plan.recipe.environment.type == DESKTOP:
-                await self._write_images([*prompt_of(row), *outcome.response.output])
-            about = row["perdure"]
-            if digests := [about[key] for key in ("agent_logs", "logs") if key in about]:
-                logs = [await patiently(partial(self._bulk.get, digest)) for digest in digests]
-                await asyncio.to_thread(_unpack, logs, self._folder / LOGS / about["episode_id"])
-            return row
+            return _line(await self._row(result))
+        except OSError:
+            raise
         except DamagedJournal as damage:
             self.unreadable[result.slot] = str(damage)
-            return None
+        except Exception as error:
+            id = EpisodeId(self._state.plan.run, *result.slot)
+            self.unreadable[result.slot] = f"{id}: {one_line(redact(repr(error)), 500)}"
+        return None
+
+    async def _row(self, result: Result) -> Json:
+        outcome = await self._outcome(self._state.plan, result)
+        row = outcome.row
+        if self._state.plan.recipe.environment.type == DESKTOP:
+            await self._write_images([*prompt_of(row), *outcome.response.output])
+        about = row["perdure"]
+        if digests := [about[key] for key in ("agent_logs", "logs") if key in about]:
+            logs = [await patiently(partial(self._bulk.get, digest)) for digest in digests]
+            await asyncio.to_thread(_unpack, logs, self._folder / LOGS / about["episode_id"])
+        return row
 
     async def _write_images(self, items: list[Json]) -> None:
         for reference in images.references(items):
@@ -119,9 +130,9 @@ class GymFiles:
                 with replacing(path) as file:
                     file.write(image.data)
 
-    def _write(self, result: Result, row: Json) -> None:
+    def _write(self, result: Result, line: bytes) -> None:
         with (self._folder / (FAILURES if result.failure else ROLLOUTS)).open("ab") as file:
-            file.write(_line(row))
+            file.write(line)
         if result.failure:
             self._failed.append(result)
         else:
@@ -130,7 +141,7 @@ class GymFiles:
     def _vouch_for(self, line: bytes) -> bool:
         plan = self._state.plan
         try:
-            row = json.loads(line)
+            row = json.loads(line, parse_constant=int)  # int() refuses NaN and Infinity.
             id = EpisodeId.parse(row["perdure"]["episode_id"])
             result = self._state.results[id.task, id.repeat]
             found = id.run, row["reward"], row["_ng_rollout_index"]
@@ -153,4 +164,4 @@ def _unpack(logs: list[bytes], folder: Path) -> None:
 
 
 def _line(row: Any) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+    return strict.dumps(row).encode() + b"\n"

@@ -1,6 +1,6 @@
 """An episode as its verifier, its caller and NeMo Gym's files see it."""
 
-import math
+import sys
 from collections import Counter
 from copy import deepcopy
 
@@ -14,7 +14,7 @@ from perdure.rows import PARAMS, params_of, prompt_of
 from perdure.types import Failed, Failure, Json, Outcome, Response, Scored, Task
 
 SERVER = "perdure"
-_NO_ANSWER = {
+NO_ANSWER = {
     "incomplete_reasoning": "The model reasoned, but gave no answer and called no tool.",
     "empty_output": "The model's reply held nothing.",
 }
@@ -50,7 +50,7 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
     }
     if episode.detached and "response" in episode.agent:
         return dict(response | episode.agent["response"])
-    if why := _NO_ANSWER.get(episode.termination or ""):
+    if why := NO_ANSWER.get(episode.termination or ""):
         response["status"] = "incomplete"
         response["metadata"] = {
             "ng_termination_reason": episode.termination,
@@ -85,27 +85,30 @@ def row_for_server(plan: Plan, row: Row, repeat: int) -> Json:
 
 def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
     response = response_of(plan, row.fields, episode)
-    # A dataset made from earlier rollouts must not bring their outcomes along.
-    line = {k: v for k, v in row.fields.items() if not k.startswith("_ng_failure")}
+    line = dict(row.fields)
     if episode.observation:
         prompt = list(episode.prompt) or [*prompt_of(row.fields), *episode.observation]
         line[PARAMS] = params_of(row.fields) | {"input": prompt}
     if episode.failure:
-        line = {k: v for k, v in line.items() if k not in _OUTCOME_KEYS}
-        line |= _failure_fields(episode.failure, response)
+        own = _failure_fields(episode.failure, response)
     else:
         verdict = episode.verdict
-        line |= (verdict.info if verdict else {}) | {
+        own = (verdict.info if verdict else {}) | {
             "response": response,
             "reward": verdict.reward if verdict else None,
             "mask_sample": bool(verdict and verdict.mask_sample),
         }
     if episode.detached and "observations" in episode.agent:
-        line["ng_agent_observations"] = episode.agent["observations"]
-    line |= _indices(plan, row, episode.id.repeat) | {
+        own["ng_agent_observations"] = episode.agent["observations"]
+    # A dataset made from earlier rollouts must not pass their outcomes off as this one's.
+    taken = {*own, "perdure", *(_OUTCOME_KEYS if episode.failure else ())}
+    line = {k: v for k, v in line.items() if k not in taken and not k.startswith("_ng_failure")}
+    moved = {k: v for k, v in row.fields.items() if k in taken and not k.startswith("_ng_")}
+    line |= own | _indices(plan, row, episode.id.repeat)
+    line |= {
         "_ng_environment_server": SERVER,
         "_ng_result_type": SERVER,
-        "perdure": _about(plan, episode),
+        "perdure": _about(plan, episode) | ({"task_fields": moved} if moved else {}),
     }
     ended = (
         str(episode.id),
@@ -121,7 +124,8 @@ def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
 
 def result_of(row: Row, episode: Episode, round: int) -> Result:
     verdict, usage = episode.verdict, episode.usage or {}
-    numbers = numbers_in(verdict.info if verdict else {}) | episode.agent.get("counts", {})
+    tokens = {key: usage[key] for key in _TOKENS if key in usage}
+    numbers = (verdict.info if verdict else {}) | episode.agent.get("counts", {}) | tokens
     return Result(
         slot=(episode.id.task, episode.id.repeat),
         round=round,
@@ -135,13 +139,16 @@ def result_of(row: Row, episode: Episode, round: int) -> Result:
         rebuilds=episode.rebuilds,
         restarts=episode.restarts,
         tool_errors=dict(Counter(episode.tool_errors)),
-        numbers=numbers | {k: usage[k] for k in _TOKENS if k in usage} | {"turns": episode.turns},
+        numbers=numbers_in(numbers | {"turns": episode.turns}),
     )
 
 
 def numbers_in(fields: Json) -> dict[str, float]:
+    """The fields that a float can hold, which leaves out NaN and very long integers."""
     own = ((k, v) for k, v in fields.items() if not k.startswith("_ng_") and k != "mask_sample")
-    return {k: v for k, v in own if isinstance(v, int | float) and math.isfinite(v)}
+    return {
+        k: float(v) for k, v in own if isinstance(v, int | float) and abs(v) <= sys.float_info.max
+    }
 
 
 def _indices(plan: Plan, row: Row, repeat: int) -> Json:
@@ -180,6 +187,7 @@ def _about(plan: Plan, episode: Episode) -> Json:
         "earlier_failures": [_brief(failure) for failure in episode.earlier_failures],
         "prompt": plan.prompt and f"{plan.prompt.name} ({plan.prompt.digest})",
         "logs": episode.failure.logs if episode.failure else episode.logs,
+        "tool_errors": dict(Counter(episode.tool_errors)),
         "token_breaks": list(episode.token_breaks),
         "left_open": list(episode.left_open),
         "amended": list(episode.last.amended if episode.last else ()),

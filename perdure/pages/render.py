@@ -9,6 +9,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from perdure.errors import BadInput
 from perdure.files import replacing
+from perdure.gym.words import figure, interval
 from perdure.journal import images
 from perdure.journal.files import Files
 from perdure.reading import Entry
@@ -26,6 +27,7 @@ async def write_page(path: Path, template: str, files: Files, **values: object) 
         trim_blocks=True,
     )
     pages.filters |= {"printable": printable, "scenes": _scenes, "inline": partial(_inline, files)}
+    pages.filters |= {"figure": figure, "interval": interval}
     with replacing(path) as file:
         async for piece in pages.get_template(template).generate_async(values):
             file.write(piece.encode(errors="replace"))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from perdure.accounts import Accounts, interval
+from perdure.accounts import Accounts
 from perdure.errors import DamagedJournal
 from perdure.gym.metrics import summary
 from perdure.journal.journal import Journal
@@ -19,13 +19,11 @@ _LONGEST_ENTRY = 4000
 
 async def write_report(journal: Journal, state: RunState, path: Path, most: int) -> None:
     run, accounts = state.plan.run, Accounts()
-    rewards, failures = defaultdict[int, list[float]](list), defaultdict[str, list[Result]](list)
+    failures = defaultdict[str, list[Result]](list)
     readable = []
     for slot, result in sorted(state.results.items()):
         if failure := result.failure:
             failures[f"{failure.kind} at {failure.step}"].append(result)
-        elif result.reward is not None and not result.masked:
-            rewards[result.index].append(result.reward)
         if result.termination != DamagedJournal.KIND:
             accounts.add(await journal.records(EpisodeId(run, *slot)))
             readable.append(result)
@@ -45,7 +43,6 @@ async def write_report(journal: Journal, state: RunState, path: Path, most: int)
         journal.files(run),
         plan=state.plan,
         figures=summary(state),
-        interval=interval(list(rewards.values())),
         failures=sorted(failures.items(), key=lambda pair: -len(pair[1])),
         accounts=accounts,
         transcripts=transcripts(),

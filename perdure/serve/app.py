@@ -1,7 +1,6 @@
 """The HTTP side of `perdure serve`."""
 
 import hmac
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ from perdure.drafting import row_checker
 from perdure.environments.gym.metrics import ask
 from perdure.environments.gym.routing import urls
 from perdure.environments.gym.server import GymServers
-from perdure.errors import Fault, PerdureError
-from perdure.gym.metrics import metrics_of_rows
+from perdure.errors import Fault
+from perdure.gym import strict
+from perdure.gym.metrics import metrics_of_rows, with_server
 from perdure.log import log
 from perdure.recipe.schema import Recipe
 from perdure.serve.episodes import Episodes
@@ -57,7 +57,7 @@ class Routes:
         return app
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+        return _reply({"status": "ok"})
 
     async def _config(self, request: web.Request) -> web.Response:
         """It names the address that the collector has just reached us by."""
@@ -66,7 +66,7 @@ class Routes:
             host, port = request.url.host_subcomponent or "", request.url.port or 80
         except ValueError as error:
             raise _error(web.HTTPBadRequest, f"The Host header: {error}") from None
-        return web.json_response(head_config(host, port, names))
+        return _reply(head_config(host, port, names))
 
     async def _run(self, request: web.Request) -> web.Response:
         try:
@@ -75,13 +75,13 @@ class Routes:
             raise _unprocessable(error) from None
         if self._open >= self._recipe.concurrency + self._options.max_waiting:
             cause = "Too many requests are waiting. Send fewer at once, or raise --max-waiting."
-            return web.json_response(asked.refusal(cause))
+            return _reply(asked.refusal(cause))
         self._open += 1
         try:
-            return web.json_response(await self._episodes.answer(asked))
-        except PerdureError as error:
+            return _reply(await self._episodes.answer(asked))
+        except Exception as error:  # A 500 would end the whole collection.
             log.error("an episode could not be played", cause=error)
-            return web.json_response(asked.refusal(redact(str(error))))
+            return _reply(asked.refusal(redact(str(error))))
         finally:
             self._open -= 1
 
@@ -92,13 +92,19 @@ class Routes:
         except ValueError as error:
             raise _unprocessable(error) from None
         rows = body["verify_responses"]
+        own = metrics_of_rows(rows)
         if urls(recipe.environment) and not recipe.skip_verification:
             try:
-                if len(by_route := await ask(self._servers, recipe, rows)) == 1:
-                    return web.json_response(by_route.popitem()[1])
+                scored = [row for row in rows if not row.get("_ng_failure_class")]
+                if len(by_route := await ask(self._servers, recipe, scored)) == 1:
+                    return _reply(with_server(own, by_route.popitem()[1]))
             except (Fault, ValueError) as error:
                 log.warning("these metrics lack the server's own figures", cause=error)
-        return web.json_response(metrics_of_rows(rows))
+        return _reply(own)
+
+
+def _reply(body: object) -> web.Response:
+    return web.json_response(body, dumps=strict.dumps)
 
 
 @web.middleware
@@ -136,4 +142,4 @@ def _unprocessable(error: ValueError) -> web.HTTPException:
 
 
 def _error(kind: type[web.HTTPException], detail: Any, **more: Any) -> web.HTTPException:
-    return kind(text=json.dumps({"detail": detail}), content_type="application/json", **more)
+    return kind(text=strict.dumps({"detail": detail}), content_type="application/json", **more)

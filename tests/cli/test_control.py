@@ -126,7 +126,8 @@ def test_r11_failed_seeds_are_neither_zeros_nor_hidden(shell, model):
 
     said = shell.run(*run_command(model, recipe="recipe.yaml"), status=1)
 
-    assert "6 scored, 18 failed, of 24" in said and "1.000 (std 0.000) over 6 scored" in said
+    assert "6 scored, 18 failed, of 24" in said and "mean reward  1.000" in said
+    assert "over 6 scored" in said and "with failed  0.250" in said
     for row in failures(shell):
         assert "reward" not in row and row["_ng_failure_stage"] == "seed"
         assert "no such image" in row["perdure"]["failure"]["cause"]

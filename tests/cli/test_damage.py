@@ -29,7 +29,10 @@ def test_a_damaged_episode_fails_by_name_and_goes_on_once_it_is_restored(alone, 
     assert str(record) in about["failure"]["cause"]
 
     record.write_bytes(backup)
-    assert "mean reward  1.000 (std 0.000) over 2" in alone.run("retry", "out")
+    assert (
+        "mean reward  1.000 (95% interval 0.342 to 1.000, standard error 0.000) over 2"
+        in alone.run("retry", "out")
+    )
     assert sum(request.answered for request in model.requests) == 8
 
 

@@ -142,5 +142,10 @@ def test_rows_go_to_their_own_servers_whose_metrics_outlast_them(shell, model, g
     shell.run(*command)
 
     entries = {e["agent_ref"]["name"]: e["agent_metrics"] for e in json.loads(path.read_text())}
-    assert entries == {"simple": {"rows": 1}, "a": {"rows": 2}}
+    assert {name: e["rows"] for name, e in entries.items()} == {"simple": 1, "a": 2}
+    assert {name: "stderr/reward" in e for name, e in entries.items()} == {
+        "simple": False,
+        "a": True,
+    }
+    assert [e["mean/reward_with_failures"] for e in entries.values()] == [1, 1]
     assert [row["reward"] for row in lines(shell.folder / "out/rollouts.jsonl")] == [1] * 3

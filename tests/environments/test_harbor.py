@@ -1,6 +1,7 @@
 """Reading task folders. What needs a sandbox is in tests/sandboxes."""
 
 import os
+import subprocess
 import tarfile
 from pathlib import Path, PurePosixPath
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perdure.drafting import drafted
-from perdure.environments.harbor.rewards import verdict_of
+from perdure.environments.harbor.rewards import FOLDER, READ, verdict_of
 from perdure.environments.harbor.task import Task
 from perdure.errors import BadInput
 from perdure.recipe.resolve import resolve
@@ -194,7 +195,8 @@ def test_a_changed_task_or_prompt_is_refused_on_resuming(cluster):
     [
         ("reward.txt\n0.5\n", 0.5),
         ('reward.json\n{"reward": 0, "style": 1}', 0),
-        ('reward.json\n{"a": 1, "b": 0}', 0.5),
+        ('reward.json\n{"a": 1, "b": 0}', None),
+        ('reward.json\n{"accuracy": 0.5}', 0.5),
         *[(f"reward.txt\n{text}", None) for text in ("", "nan", "1e999", "one")],
         *[
             (f"reward.json\n{text}", None)
@@ -209,6 +211,32 @@ def test_a_reward_is_a_finite_number_or_a_failure(read, reward):
             verdict_of(read.encode())
     else:
         assert verdict_of(read.encode()).reward == reward
+
+
+@pytest.mark.parametrize(
+    ("named", "text", "key", "reward"),
+    [
+        ('{"points": 2, "possible": 8}', "0.25", None, 0.25),
+        ('{"points": 2, "reward": 1}', "0.25", None, 1),
+        ('{"points": 2}', "0.25", None, 2),
+        ('{"points": 2, "reward": 1}', "0.25", "points", 2),
+        ('{"points": 2, "possible": 8}', None, None, "only points, possible.*reward_key"),
+        ('{"points": 2}', "0.25", "score", "no reward named 'score'"),
+        ('{"points": 2, "possible": 8}', "nan", None, "reward.txt should hold"),
+    ],
+)
+def test_rewards_are_never_averaged_across_keys(tmp_path, named, text, key, reward):
+    (tmp_path / "reward.json").write_text(named)
+    if text:
+        (tmp_path / "reward.txt").write_text(text)
+    read = subprocess.check_output(["sh", "-c", READ.replace(FOLDER, str(tmp_path))])
+
+    if isinstance(reward, str):
+        with pytest.raises(ValueError, match=reward):
+            verdict_of(read, key)
+    else:
+        verdict = verdict_of(read, key)
+        assert (verdict.reward, verdict.info["reward_points"]) == (reward, 2)
 
 
 paths = st.lists(st.sampled_from(["a", "b", "..", ".", ""]), min_size=1, max_size=4).map("/".join)

@@ -47,7 +47,8 @@ def test_the_report(shell, model):
     for said in (
         "Mean reward 0.500 95% interval",
         "4 of 6 2 failed",
-        "pass@2 0.500",
+        "With failed episodes 0.333 95% interval",
+        "pass@2 0.333",
         "completed 4",
         "model_rejected at model 2",
         "Episodes interrupted 4 Steps kept 8 Steps repeated 4 Tokens saved 52",

@@ -29,7 +29,7 @@ async def test_the_oracle_gets_harbors_rewards(client, tmp_path):
     theirs = await asyncio.to_thread(peers.harbor, EXAMPLES, "oracle", tmp_path)
 
     assert await rewards(client, ORACLE) == theirs
-    assert theirs.pop("two-rewards") == {"sorted": 1, "summed": 0}
+    assert theirs.pop("two-rewards") == {"reward": 0, "sorted": 1, "summed": 0}
     assert list(theirs.values()) == [{"reward": 1}] * 6
 
 

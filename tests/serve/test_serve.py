@@ -212,6 +212,10 @@ def test_what_is_malformed_too_large_too_many_or_not_let_in(shell, model):
         "agent_metrics"
     ]
     assert (metrics["mean/reward"], metrics["pass@2/accuracy"]) == (0.5, 100)
+    assert metrics["ci95_low/reward"] < 0.5 < metrics["ci95_high/reward"]
+    huge = [{"reward": sign * 1.7e308, "answer": 10**400} for sign in (1, 1, -1)]
+    said = http.post("/aggregate_metrics", json={"verify_responses": huge})
+    assert said.status_code == 200 and "Infinity" not in said.text and "NaN" not in said.text
     assert "Traceback" not in serve.process.output
 
 

@@ -2,22 +2,39 @@
 
 import json
 import math
-from statistics import fmean
 
 from perdure.text import one_line
 from perdure.types import Verdict
 
 FOLDER = "/logs/verifier"
 READ = f"""for file in reward.json reward.txt; do
-    if [ -f {FOLDER}/$file ]; then echo $file; exec head -c 65536 {FOLDER}/$file; fi
+    if [ -f {FOLDER}/$file ]; then
+        echo $file; head -c 65536 {FOLDER}/$file | tr '\\0' '?'; printf '\\0'
+    fi
 done"""
 
 
-def verdict_of(read: bytes) -> Verdict:
-    """From what READ printed. Raises ValueError."""
-    file, _, text = read.decode(errors="replace").partition("\n")
-    if not file:
+def verdict_of(read: bytes, key: str | None = None) -> Verdict:
+    """From what READ printed. `key` is `environment.reward_key`. Raises ValueError."""
+    parts = (part.partition("\n") for part in read.decode(errors="replace").split("\0") if part)
+    files = {file: text for file, _, text in parts}
+    if not files:
         raise ValueError(f"The tests wrote neither reward.txt nor reward.json in {FOLDER}.")
+    rewards = _numbers(*next(iter(files.items())))
+    if key is None and len(rewards) == 1:
+        [key] = rewards
+    elif key is None and "reward" not in rewards and "reward.txt" in files:
+        rewards |= _numbers("reward.txt", files["reward.txt"])
+    if (key := key or "reward") not in rewards:
+        raise ValueError(
+            f"The tests wrote no reward named {key!r}, only {one_line(', '.join(rewards), 300)}. "
+            "Set environment.reward_key to the one that is the score."
+        )
+    each = {f"reward_{name}": value for name, value in rewards.items() if name != "reward"}
+    return Verdict(rewards[key], info={"rewards": rewards} | each)
+
+
+def _numbers(file: str, text: str) -> dict[str, float]:
     try:
         given = json.loads(text) if file == "reward.json" else float(text)
         named = given if isinstance(given, dict) else {"reward": given}
@@ -26,5 +43,4 @@ def verdict_of(read: bytes) -> Verdict:
         rewards = {}
     if not rewards or not all(map(math.isfinite, rewards.values())):
         raise ValueError(f"{file} should hold finite numbers, not {one_line(text, 100)!r}.")
-    each = {f"reward_{name}": value for name, value in rewards.items() if name != "reward"}
-    return Verdict(rewards.get("reward", fmean(rewards.values())), info={"rewards": rewards} | each)
+    return rewards

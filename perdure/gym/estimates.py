@@ -41,7 +41,7 @@ def estimate(tasks: Tasks) -> Estimate:
     """
     rewards = list(chain.from_iterable(tasks))
     if len(rewards) < 2:
-        return Estimate(*rewards)
+        return Estimate(rewards[0] if rewards else None)
     tasks = [[reward] for reward in rewards] if len(tasks) == 1 else tasks
     size, unit, mean = len(tasks), _unit(rewards), _mean(rewards)
     spread = math.hypot(*(math.fsum(r / unit - mean / unit for r in task) for task in tasks))

@@ -2,29 +2,36 @@
 
 import json
 import math
+import re
 import sys
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-_UNREADABLE = 10**sys.int_info.default_max_str_digits
+_LARGEST = sys.float_info.max
+_LONG_NUMBER = re.compile(r"(?<![0-9])[0-9]{309}")
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
-    """NaN and the infinities become null, and an integer too long to read back, text."""
-    try:
-        return json.dumps(value, indent=indent, allow_nan=False)
-    except ValueError:
-        return json.dumps(_mended(value), indent=indent)
+    """NaN and the infinities become null, and an integer beyond a float's range becomes text."""
+    with suppress(ValueError):
+        if not _LONG_NUMBER.search(text := json.dumps(value, indent=indent, allow_nan=False)):
+            return text
+    return json.dumps(_mended(value), indent=indent)
 
 
-def _mended(value: Any) -> Any:
+def _mended(value: Any, key: object = None) -> Any:
     match value:
         case dict():
-            return {key: _mended(inner) for key, inner in value.items()}
+            return {name: _mended(inner, name) for name, inner in value.items()}
         case list() | tuple():
-            return list(map(_mended, value))
+            return [_mended(inner, key) for inner in value]
+        case float() if value == -math.inf and key in ("generation_log_probs", "logprobs"):
+            # A trainer needs a number here, and this one stands for a probability of 0 too.
+            return -_LARGEST
         case float() if not math.isfinite(value):
             return None
-        case int() if abs(value) >= _UNREADABLE:
+        case int() if abs(value) > _LARGEST:
+            # Unlike str(), Decimal has no limit on digits.
             return str(Decimal(value))
     return value

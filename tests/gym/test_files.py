@@ -66,7 +66,13 @@ async def test_the_files_are_strict_json_whatever_a_row_or_verdict_holds(tmp_pat
     await written(tmp_path, {"year": math.nan}, huge, huge, FAILURE)
 
     row = rows_in(tmp_path / ROLLOUTS)[1]
-    assert [row[key] for key in ("year", *info)] == [None, None, [None], 10**400, "1" + "0" * 5000]
+    assert [row[key] for key in ("year", *info)] == [
+        None,
+        None,
+        [None],
+        str(10**400),
+        "1" + "0" * 5000,
+    ]
     assert rows_in(tmp_path / FAILURES)[0]["year"] is None
     assert strictly((tmp_path / METRICS).read_text())[0]["key_metrics"]["mean/reward"] == 1.7e308
 
@@ -120,6 +126,6 @@ def test_every_command_copes_with_numbers_that_overflow(shell, model):
     out = shell.folder / "out"
     assert "mean reward  1.000e+308" in said and "1.000e+308" in (out / "report.html").read_text()
     assert strictly(shell.run("status", "out", "--json"))["mean_reward"] == 1e308
-    assert [row["answer"] for row in rows_in(out / ROLLOUTS)] == [10**400] * 2
+    assert [row["answer"] for row in rows_in(out / ROLLOUTS)] == [str(10**400)] * 2
     assert sum(len(rows_in(path)) for path in out.glob("*.jsonl")) == 4
     assert len([strictly(path.read_text()) for path in out.rglob("*.json")]) == 4

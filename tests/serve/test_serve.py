@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
@@ -66,7 +67,7 @@ def test_flat_and_typed_replies_and_failures_are_in_gyms_form(shell, model, gym)
     assert not [key for key in reply["result"] if key.startswith("_ng_")]
     assert "_ng_task_index" not in gym.sent("verify")[1][1]
     metrics = serve.http.post("/aggregate_metrics", json={"verify_responses": [flat]})
-    assert metrics.json() == {"agent_metrics": {"rows": 1}}
+    assert metrics.json()["agent_metrics"].items() >= {"rows": 1, "mean/reward": 1}.items()
 
     model.script = lambda _: error(400, "not that")
     flat, reply = serve.run(gym_task(1)), serve.run(typed(gym_task(1)))
@@ -150,7 +151,9 @@ def test_r24_token_ids_are_exact_across_a_kill_and_delivery_is_remembered(shell,
     reply = second.run(body)
 
     spoken = [item for item in reply["response"]["output"] if FIELDS[0] in item]
-    assert [[item[field] for item in spoken] for field in FIELDS] == [PROMPTS, GENERATED, LOG_PROBS]
+    # JSON has no minus infinity.
+    finite = [[max(value, -sys.float_info.max) for value in turn] for turn in LOG_PROBS]
+    assert [[item[field] for item in spoken] for field in FIELDS] == [PROMPTS, GENERATED, finite]
     assert sum(request.answered for request in model.requests) == 4
     second.process.kill()
     assert Serve(shell, model).run(body)["perdure"]["episode_id"] != reply["perdure"]["episode_id"]

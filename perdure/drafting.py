@@ -101,6 +101,8 @@ def _checked(recipe: Recipe) -> tuple[Code, Resources | None]:
         )
     if code.kind is None and spec.fields:
         raise BadInput("environment.fields is for a Python class. Remove it.")
+    if spec.reward_key and spec.type != HARBOR:
+        raise BadInput("environment.reward_key is for task folders. Remove it.")
     if (spec.type == DESKTOP) != (recipe.agent.type == "computer-use"):
         raise BadInput(
             "The environment desktop and the agent computer-use need each other. "

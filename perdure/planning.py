@@ -107,7 +107,9 @@ def _check_same_recipe(run: RunState, recipe: Recipe, mending: bool) -> None:
         raised = key.startswith("limits.") and before and (after is None or after > before)
         # A wrong model name or request field can be mended while there is no sample to mix with.
         unsampled = key.startswith("model.") and key != "model.pool" and run.never_answered
-        if not (unsampled or (raised and mending)):
+        # One mean must not mix two of a task's rewards.
+        unscored = key == "environment.reward_key" and all(r.failure for r in run.results.values())
+        if not (unsampled or (mending and (raised or (unscored and not run.running)))):
             hint = " `perdure retry` accepts a raised limit." if raised else ""
             hint = (
                 " (`perdure retry` raised it.)" if key in run.plan.amended and not raised else hint

@@ -2,10 +2,8 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -18,6 +16,7 @@ from perdure.environments.resources import TOOL_ERROR, Observed, Session, mistak
 from perdure.environments.state import from_json, save
 from perdure.environments.user_code import as_content, describe, invoke, still_running
 from perdure.errors import Fault, Permanent, ToolError, Transient, suggest
+from perdure.gym import strict
 from perdure.text import one_line, parse_json
 from perdure.types import Json, Response, StepName, ToolCall, Verdict
 
@@ -116,16 +115,5 @@ def _as_verdict(given: Any) -> Verdict:
         )
     # NumPy's numbers and arrays have tolist().
     info = to_jsonable_python(dict(verdict.info), fallback=lambda value: value.tolist())
-    stored = parse_json(json.dumps(_without_huge_numbers(info)))
+    stored = parse_json(strict.dumps(info))
     return Verdict(float(verdict.reward), bool(verdict.mask_sample), stored)
-
-
-def _without_huge_numbers(value: Any) -> Any:
-    """An integer that no float can hold becomes its digits, as text."""
-    if isinstance(value, dict):
-        return {key: _without_huge_numbers(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_huge_numbers(inner) for inner in value]
-    # Decimal, since str() refuses more than 4,300 digits.
-    huge = isinstance(value, int) and abs(value) > sys.float_info.max
-    return f"{Decimal(value):f}" if huge else value

@@ -224,7 +224,7 @@ async def test_the_model_is_told_no_path_or_secret_but_its_own(monkeypatch, tmp_
     assert (
         unread.for_the_model == "FileNotFoundError: [Errno 2] No such file or directory: '[hidden]'"
     )
-    assert refused.for_the_model == "ValueError: 3/4 of [hidden] at [hidden] or /their/own"
+    assert refused.for_the_model == "ValueError: 3/4 of [key] at [hidden] or /their/own"
 
 
 class Secretive(perdure.Environment):
@@ -278,7 +278,7 @@ async def test_nan_and_huge_integers_in_a_verdicts_info_cost_no_score():
     verdict = await TOY.verify(session(verdict=perdure.Verdict(1, info=info)), perdure.Response({}))
 
     stored = Record.model_validate_json(Record(step="verify", verdict=verdict).model_dump_json())
-    assert math.isnan(stored.verdict.info.pop("ratio"))
+    assert stored.verdict.info.pop("ratio") is None
     assert stored.verdict.info == {"big": 10**30, "answers": [{"parsed": "-1" + "0" * 5000}]}
 
 

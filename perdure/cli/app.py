@@ -3,7 +3,9 @@
 import errno
 import io
 import os
+import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -369,6 +371,10 @@ def model(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Each model call, Gym session and request that waits at `serve` is an open file.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         app(prog_name="perdure")
     except BrokenPipeError:

@@ -2,9 +2,8 @@
 
 import asyncio
 import re
-import resource
 import socket
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from aiohttp import web
 
@@ -32,10 +31,6 @@ def serve(
     for name in (*options.agent_names, *recipe.environment.routes):
         if name in (SERVER, "head_server") or not re.fullmatch(r"[\w.:/-]+", name):
             raise BadInput(f"Gym's collector cannot route to an agent named {name!r}. Rename it.")
-    # Each request that waits is an open file.
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _listener(options) as listener:
         run_until_signal(_serve(recipe, options, listener, metrics))
 

@@ -35,6 +35,16 @@ async def test_a_typed_seed_counts_only_if_its_id_is_echoed(client, echoes, seed
     assert bodies[0]["task_data"] == {"initial_count": 5, "expected_count": 6, "task_id": 7}
 
 
+async def test_a_hidden_restart_costs_no_score_and_no_model_call(client, model):
+    with StandIn(proxied=True) as gym:
+        model.script = in_turn(calls(("increment_counter", {"count": 1})), says("."))
+        gym.after["increment_counter"] = [lambda _: gym.counts.clear()]
+        outcome = await client.episode(gym.recipe(), gym_task(1, start=5))
+
+    assert (outcome.reward, len(model.requests), gym.live) == (1, 2, set())
+    assert "left_open" not in outcome.row["perdure"]
+
+
 async def test_a_seeds_observation_is_one_user_message(client, model, gym):
     gym.after["seed_session"] = [lambda _: {"observation": "It is dark."}]
     outcome = await client.episode(gym.recipe(), gym_task(1))

@@ -25,10 +25,14 @@ def drop(request):
 
 
 class StandIn(Served):
-    """`after[route]` holds functions of the request, one for each call, that may replace its reply."""
+    """`after[route]` holds functions of the request, one for each call, that may replace its reply.
 
-    def __init__(self, typed=False, echoes=True):
+    `proxied`, it is as if behind a proxy that copies its headers, and `counts.clear()` is a restart.
+    """
+
+    def __init__(self, typed=False, echoes=True, proxied=False):
         super().__init__()
+        self.proxied = proxied
         self.typed, self.echoes = typed, echoes
         self.counts, self.live, self.log = defaultdict(int), set(), []
         self.after, self.reverify_mode = defaultdict(list), "unknown"
@@ -52,9 +56,21 @@ class StandIn(Served):
         router.add_get("/{route:health|openapi.json|reverify_mode}", self._describe)
         router.add_post("/{route}", self._answer)
 
+    async def _start(self, port):
+        await super()._start(port)
+        server = self._runner.server
+        make_request = server.request_factory
+
+        def as_uvicorn(message, payload, protocol, *rest):
+            if message.method == "UNKNOWN" and not self.proxied:
+                protocol.transport.write(b"HTTP/1.1 400 \r\n\r\nInvalid HTTP request received.")
+            return make_request(message, payload, protocol, *rest)
+
+        server.request_factory = as_uvicorn
+
     async def _describe(self, request):
         if request.path == "/reverify_mode":
-            return web.json_response(self.reverify_mode)
+            return web.json_response(self.reverify_mode, headers={"Server": "uvicorn"})
         schema = "#/ResourcesSeedSessionRequest" if self.typed else "#/Own"
         seed = {"post": {"requestBody": schema}}
         return web.json_response(

@@ -2,28 +2,40 @@
 
 Its state is in the server's memory, and a server that has restarted accepts the old cookie with
 none. So a session is trusted only by the process that seeded it, only while the watch on its
-server lasts, and only if every request sent to it was answered.
+server lasts, and only if every request sent to it was answered. Where a proxy could hide a
+restart from that watch, the session's score is confirmed by replay.
 """
 
 import json
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from perdure.environments.gym import wire
+from perdure.environments.gym.confirm import Replay, confirmed
+from perdure.environments.gym.line import Line
 from perdure.environments.gym.profile import Profile
 from perdure.environments.gym.routing import route
 from perdure.environments.gym.server import PASSING, Answer, GymServer, GymServers
-from perdure.environments.gym.watch import Life
+from perdure.environments.gym.watch import Held, Life
 from perdure.environments.resources import Observed, Session, mistake, unknown_tool
 from perdure.errors import LOST, Fault, Permanent, Spent, Transient, Unavailable, Untrusted
+from perdure.journal.files import digest_of
+from perdure.log import log, said_lately
 from perdure.recipe.schema import EnvironmentSpec
 from perdure.rows import PARAMS, params_of
+from perdure.text import shorten
 from perdure.types import Json, Response, StepName, ToolCall, Value, Verdict
 
 _CONTROL = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
 _ROUTE = re.compile(r"\w[\w.:-]*")
+_UNCONFIRMED = (
+    "scored unconfirmed: a restart of the server could go unseen, and this episode may not be "
+    "replayed. Connect to the server directly"
+)
 
 
 class State(Value):
@@ -34,20 +46,22 @@ class State(Value):
     profile: Profile
     cookies: dict[str, str]
     calls: int = 0
+    proven: bool = True
+    """Whether all its requests are known to have reached the process that seeded it."""
     reward: float = 0
     last_step: Json = {}
     sandbox_access: Json | None = None
     """For an agent server, if this server lends it a sandbox."""
 
     @property
-    def verify_needs_it(self) -> bool:
+    def untouched(self) -> bool:
         """Some servers that keep state say that they do not, so their word alone is not enough."""
-        untouched = self.profile.stateless and not (self.profile.own_seed or self.calls)
-        return not (self.profile.stepwise or untouched)
+        return self.profile.stateless and not (self.profile.own_seed or self.calls)
 
-    def trusted_in(self, life: Life) -> bool:
-        """Whether that process has the session, with just the calls that are on record."""
-        return life.sessions.get(self.token) == self.calls
+    def held_in(self, life: Life | None) -> Held | None:
+        """The session, if that process has it with just the calls that are on record."""
+        held = life.sessions.get(self.token) if life else None
+        return held if held and held.calls == self.calls else None
 
 
 class GymResources:
@@ -68,29 +82,86 @@ class GymResources:
         # A first seed can be found again by its name. A later one must never meet a used session.
         token = secrets.token_hex(8)
         name = f"{session.episode}-{token}" if session.position else str(session.episode)
-        answer, profile = await _seed(server, session, profile, name)
-        if not await server.watch.lasted(life):
-            raise _restarted(server)
-        reply = answer.body("environment_error")
+        line = server.lines.take()
+        try:
+            answer, profile = await _seed(server, line, session, profile, name)
+            line.hold()
+            if not await server.watch.lasted(life):
+                raise _restarted(server)
+            reply = answer.body("environment_error")
+        except BaseException:
+            server.lines.give_back(line)
+            raise
         if profile.stepwise and (reply.get("info") or {}).get("supports_explicit_close") is True:
             profile = replace(profile, closers=("close",))
-        life.sessions[token] = 0
+        observation = wire.first_observation(reply)
+        life.sessions[token] = Held(line, _digest(observation))
         state = State(
             name=name,
             token=token,
             profile=profile,
             cookies=answer.cookies,
+            proven=life.direct,
             sandbox_access=reply.get("sandbox_access") if profile.typed else None,
         )
         by_name = profile.typed and profile.own_seed and session.position > 0
         return Observed(
-            wire.first_observation(reply),
+            observation,
             state.model_dump(mode="json"),
             unlabelled=by_name or bool({"close", "end_session"} & {*profile.closers}),
             stepwise=profile.stepwise,
         )
 
     async def call(self, session: Session, call: ToolCall) -> Observed:
+        seen = await self._call(session, call)
+        if seen.state != session.state and (held := self._held(session)):
+            held.moves.append((call, _output(call, seen)))
+        return seen
+
+    async def verify(self, session: Session, response: Response) -> Verdict:
+        state, server = State(**session.state), self._server(session)
+        held = state.held_in(server.watch.life)
+        verdict = await self._verdict(session, response)
+        nothing_to_lose = not (state.profile.own_seed or state.calls)
+        # A stepwise session has its score from its steps, and was sent nothing just now.
+        same_line = state.profile.stepwise or bool(held and held.line and held.line.unbroken)
+        if nothing_to_lose or (state.proven and same_line):
+            return verdict
+        if state.sandbox_access or (state.calls and self._spec.recovery != "replay"):
+            if not said_lately("unconfirmed"):
+                log.warning(_UNCONFIRMED, server=server.url)
+            return verdict
+        if not held:
+            raise _unvouched(server)
+        # A server with few sandboxes to give could not begin the replay while this one is open.
+        with suppress(Fault):
+            await _close(server, session, held.line)
+            server.release(held)
+        held.calls = None
+        return await confirmed(server.url, verdict, partial(self._replay, session, held, response))
+
+    async def close(self, session: Session) -> None:
+        server, held = self._server(session), self._held(session)
+        try:
+            if not held or held.line:
+                # A request that was cut off may still be holding up the line.
+                free = held.line if held and held.line and not held.line.busy else None
+                await _close(server, session, free)
+        except Unavailable as down:
+            raise Transient(down.kind, str(down)) from None
+        finally:
+            self._forget(session)
+
+    def in_doubt(self, session: Session, step: StepName, fault: Fault) -> bool:
+        state = State(**session.state)
+        if state.held_in(self._server(session).watch.life):
+            return False
+        if step == "verify" and state.untouched:
+            return False
+        self._forget(session)
+        return True
+
+    async def _call(self, session: Session, call: ToolCall) -> Observed:
         state = State(**session.state)
         if state.profile.stepwise:
             return await self._step(session, state, json.loads(call.arguments))
@@ -105,37 +176,55 @@ class GymResources:
         invalid = answer.status in (404, 422)
         return Observed(answer.text, state.model_dump(mode="json"), invalid=invalid)
 
-    async def verify(self, session: Session, response: Response) -> Verdict:
+    async def _verdict(self, session: Session, response: Response) -> Verdict:
         state = State(**session.state)
         if state.profile.stepwise:
             cut_short = not (state.last_step.get("terminated") or state.last_step.get("truncated"))
             ended = {"terminated": False, "truncated": True} if cut_short else {}
             return Verdict(state.reward, info=state.last_step | ended)
         body = wire.verify_request(session, response)
-        if state.verify_needs_it:
+        if not state.untouched:
             # Some verifiers clean up, so this is the session's last request, however it goes.
             answer, _ = await self._send(session, state, "verify", body)
         else:
             answer = await self._server(session).send("verify", body, state.cookies)
         return wire.verdict(session, answer.url, answer.body("verifier_error"))
 
-    async def close(self, session: Session) -> None:
-        server = self._server(session)
+    async def _replay(self, session: Session, held: Held, response: Response) -> Replay:
+        """Play the calls of `held` in a new session, and score that."""
+        seen = await self.seed(replace(session, state={}))
+        session, difference = replace(session, state=seen.state), None
+        if (output := _digest(seen.content)) != held.first_output:
+            difference = "the seed", output
         try:
-            await _close(server, session)
-        except Unavailable as down:
-            raise Transient(down.kind, str(down)) from None
+            for number, (call, was) in enumerate(held.moves, 1):
+                seen = await self._call(session, call)
+                session = replace(session, state=seen.state)
+                if not difference and (output := _output(call, seen)) != was:
+                    difference = f"call {number}, {shorten(call.name, 80)}", output
+                if seen.ending:
+                    break
+            return Replay(difference, await self._verdict(session, response))
+        except Fault as fault:
+            # Calls that were chosen for other outputs may make no sense to this session.
+            if difference and fault.kind != LOST and not isinstance(fault, Unavailable):
+                return Replay(difference, None)
+            raise
         finally:
-            if server.watch.life and session.state:
-                server.watch.life.sessions.pop(session.state["token"], None)
+            try:
+                await self.close(session)
+            except Fault as fault:
+                log.error("may be left open", cause=f"the session of a replay: {fault}")
 
-    def in_doubt(self, session: Session, step: StepName, fault: Fault) -> bool:
-        state, life = State(**session.state), self._server(session).watch.life
-        if (life and state.trusted_in(life)) or (step == "verify" and not state.verify_needs_it):
-            return False
-        if life:
-            life.sessions.pop(state.token, None)
-        return True
+    def _held(self, session: Session) -> Held | None:
+        life = self._server(session).watch.life
+        return life.sessions.get(session.state["token"]) if life and session.state else None
+
+    def _forget(self, session: Session) -> None:
+        server = self._server(session)
+        life = server.watch.life
+        if life and session.state and (held := life.sessions.pop(session.state["token"], None)):
+            server.release(held)
 
     async def _step(self, session: Session, state: State, reply: Json) -> Observed:
         answer, state = await self._send(session, state, "step", wire.step_request(session, reply))
@@ -155,17 +244,14 @@ class GymResources:
     ) -> tuple[Answer, State]:
         server = self._server(session)
         life = server.watch.life
-        if not (life and state.trusted_in(life)):
-            raise Untrusted(
-                LOST,
-                f"Nobody can vouch for the session on {server.url}: that server has restarted, "
-                "the worker that watched it is gone, or a request to it was cut off.",
-            )
-        life.sessions[state.token] = None
+        if not (life and (held := state.held_in(life)) and (line := held.line)):
+            raise _unvouched(server)
+        held.calls = None
         try:
-            answer = await server.send(route, body, state.cookies)
+            answer = await server.send(route, body, state.cookies, line=line)
+            proven = state.proven and line.unbroken
         except Unavailable:
-            life.sessions[state.token] = state.calls
+            held.calls = state.calls
             if await server.watch.lasted(life):
                 raise
             raise Untrusted(LOST, str(_restarted(server))) from None
@@ -175,8 +261,9 @@ class GymResources:
             raise _restarted(server)
         if answer.status in PASSING:
             raise answer.fault("verifier_error" if route == "verify" else "environment_error")
-        life.sessions[state.token] = calls = state.calls + 1
-        return answer, state.model_copy(update={"cookies": answer.cookies, "calls": calls})
+        held.calls = state.calls + 1
+        now = {"cookies": answer.cookies, "calls": held.calls, "proven": proven}
+        return answer, state.model_copy(update=now)
 
     def _server(self, session: Session) -> GymServer:
         try:
@@ -186,18 +273,18 @@ class GymResources:
 
 
 async def _seed(
-    server: GymServer, session: Session, profile: Profile, name: str
+    server: GymServer, line: Line, session: Session, profile: Profile, name: str
 ) -> tuple[Answer, Profile]:
     if profile.typed:
-        answer = await server.send("seed_session", wire.typed_seed(session, name), {})
+        answer = await server.send("seed_session", wire.typed_seed(session, name), {}, line=line)
         if answer.body("environment_error").get("resources_session_id") == name:
             return answer, profile
     # A server that did not echo the id has ignored the task, so its cookie is left behind too.
     route = "reset" if profile.stepwise else "seed_session"
-    return await server.send(route, session.row, {}), replace(profile, typed=False)
+    return await server.send(route, session.row, {}, line=line), replace(profile, typed=False)
 
 
-async def _close(server: GymServer, session: Session) -> None:
+async def _close(server: GymServer, session: Session, line: Line | None) -> None:
     if session.state:
         state = State(**session.state)
         name, closers, cookies = state.name, state.profile.closers, state.cookies
@@ -207,13 +294,29 @@ async def _close(server: GymServer, session: Session) -> None:
         name, closers, cookies = str(session.episode), ("close_session",) * typed, {}
     for closer in closers:
         body = wire.identity(session, name) if closer == "close_session" else {}
-        answer = await server.send(closer, body, cookies)
+        answer = await server.send(closer, body, cookies, line=line)
         if answer.status >= 300:
             raise answer.fault("environment_error")
 
 
 def _is_a_tool_route(name: str) -> bool:
     return name not in _CONTROL and ".." not in name and bool(_ROUTE.fullmatch(name))
+
+
+def _digest(output: object) -> str:
+    return digest_of(json.dumps(output).encode())
+
+
+def _output(call: ToolCall, seen: Observed) -> str:
+    return _digest([seen.items(call), seen.ending])
+
+
+def _unvouched(server: GymServer) -> Untrusted:
+    return Untrusted(
+        LOST,
+        f"Nobody can vouch for the session on {server.url}: that server has restarted, "
+        "the worker that watched it is gone, or a request to it was cut off.",
+    )
 
 
 def _restarted(server: GymServer) -> Transient:

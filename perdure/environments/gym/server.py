@@ -2,14 +2,15 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import aiohttp
 
+from perdure.environments.gym.line import Line, Lines
 from perdure.environments.gym.profile import Profile
-from perdure.environments.gym.watch import Life, Watch
+from perdure.environments.gym.watch import Held, Life, Watch, is_uvicorn
 from perdure.errors import Fault, Permanent, Transient, Unavailable, Unreachable
 from perdure.text import one_line, parse_json
 from perdure.types import Json
@@ -24,6 +25,8 @@ class Answer(NamedTuple):
     status: int
     text: str
     cookies: dict[str, str]
+    via: tuple[str, ...] = ()
+    """The software that says it had a hand in the reply."""
 
     def body(self, kind: str) -> Json:
         """Raises a fault of that kind, in the server's own words, unless all went well."""
@@ -44,6 +47,8 @@ class GymServer:
     def __init__(self, url: str) -> None:
         self.url = url
         self.watch = Watch(url)
+        self.lines = Lines(url)
+        self._last_met: Life | None = None
 
     @cached_property
     def _http(self) -> aiohttp.ClientSession:
@@ -55,14 +60,25 @@ class GymServer:
 
     async def aclose(self) -> None:
         await self.watch.aclose()
+        await self.lines.aclose()
         await self._http.close()
 
     async def meet(self) -> tuple[Life, Profile]:
         """The process that is serving now, and its dialect. Raises Unavailable."""
         life = await self.watch.look()
+        ended, self._last_met = self._last_met, life
+        if ended and ended is not life:
+            for held in ended.sessions.values():
+                self.release(held)
         async with life.learning:
             life.profile = life.profile or await self._profile(life)
         return life, life.profile
+
+    def release(self, held: Held) -> None:
+        """Nothing more is to be sent to that session over its line."""
+        if held.line:
+            self.lines.give_back(held.line)
+        held.line = held.calls = None
 
     async def reach(self) -> None:
         """Before a run: raise Unreachable unless a resources server is there."""
@@ -76,7 +92,12 @@ class GymServer:
             raise Unreachable(f"{said} Start the environment's server, or give its URL.") from None
 
     async def send(
-        self, route: str, body: Any, cookies: dict[str, str], method: str = "POST"
+        self,
+        route: str,
+        body: Any,
+        cookies: dict[str, str],
+        method: str = "POST",
+        line: Line | None = None,
     ) -> Answer:
         """Raises Unavailable if nothing was sent, and Transient if the request is in doubt."""
         url = f"{self.url}/{route}"
@@ -85,9 +106,12 @@ class GymServer:
         if cookies:
             headers["Cookie"] = "; ".join(map("=".join, cookies.items()))
         try:
-            async with self._http.request(
-                method, url, data=data or None, headers=headers, allow_redirects=False
-            ) as reply:
+            async with (
+                line.use() if line else nullcontext(self._http) as http,
+                http.request(
+                    method, url, data=data or None, headers=headers, allow_redirects=False
+                ) as reply,
+            ):
                 # A verifier echoes its request.
                 text = await _read(reply, MAX_REPLY + len(data))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -95,9 +119,10 @@ class GymServer:
         except (aiohttp.ClientError, OSError) as error:
             cause = f"{url} dropped the request ({type(error).__name__})."
             raise Transient("environment_error", cause) from None
-        given = (line.partition(";")[0] for line in reply.headers.getall("Set-Cookie", ()))
+        given = (header.partition(";")[0] for header in reply.headers.getall("Set-Cookie", ()))
         newer = dict(pair.strip().split("=", 1) for pair in given if "=" in pair)
-        return Answer(url, reply.status, text, cookies | newer)
+        via = (*reply.headers.getall("Server", ()), *reply.headers.getall("Via", ()))
+        return Answer(url, reply.status, text, cookies | newer, via)
 
     async def _profile(self, life: Life) -> Profile:
         described = await self.send("openapi.json", None, {}, "GET")
@@ -115,6 +140,7 @@ class GymServer:
                 f"{self.url} is not a NeMo Gym resources server: /openapi.json shows no "
                 f"/seed_session and no /reset ({one_line(found, 200)}).",
             )
+        life.direct = mode.via == ("uvicorn",) and await is_uvicorn(self.url)
         if not await self.watch.lasted(life):
             raise Unavailable(
                 "environment_down",

@@ -1,25 +1,43 @@
 """Knowing that a server has not restarted, which nothing in its replies would show.
 
 A connection cannot outlive the process behind it. So one is kept open, and for as long as it
-answers, the server is the process that it was when that connection was made.
+answers, the server is the process that it was when that connection was made. That holds only if
+the connection ends at the server and not at a proxy, which `is_uvicorn` finds out.
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
-from cachetools import LRUCache
 
+from perdure.environments.gym.line import Line
 from perdure.environments.gym.profile import Profile
 from perdure.errors import Unavailable
 from perdure.text import one_line
+from perdure.types import ToolCall
 
 _EVERY = 2
 """Seconds between pings. Gym drops an idle connection after 30, and uvicorn by default after 5."""
 _PATIENCE = aiohttp.ClientTimeout(total=300, sock_connect=10)
 """A server whose handler blocks its event loop is late, but has lost nothing."""
+_NOT_HTTP = b"Perdure asks whether a proxy is in between\r\n\r\n"
+_UVICORNS_ANSWER = b"Invalid HTTP request received."
+
+
+@dataclass
+class Held:
+    """A session that this process seeded."""
+
+    line: Line | None
+    """None once the session is closed."""
+    first_output: str
+    calls: int | None = 0
+    """How many requests it has had. None while that is in doubt."""
+    moves: list[tuple[ToolCall, str]] = field(default_factory=list)
+    """Each call that reached it, with a digest of the output."""
 
 
 @dataclass
@@ -28,8 +46,24 @@ class Life:
 
     profile: Profile | None = None
     learning: asyncio.Lock = field(default_factory=asyncio.Lock)
-    sessions: LRUCache[str, int | None] = field(default_factory=lambda: LRUCache(200_000))
-    """How many calls each of our sessions has had. None while that is in doubt."""
+    direct: bool = False
+    """Whether connections end at the server itself."""
+    sessions: dict[str, Held] = field(default_factory=dict)
+
+
+async def is_uvicorn(url: str) -> bool:
+    """A proxy may copy every header, but it cannot pass on a line that is not HTTP."""
+    address = urlsplit(url)
+    secure = address.scheme == "https"
+    with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        async with asyncio.timeout(10):
+            port = address.port or (443 if secure else 80)
+            reader, writer = await asyncio.open_connection(address.hostname, port, ssl=secure)
+            with closing(writer):
+                writer.write(_NOT_HTTP)
+                await reader.readuntil(_UVICORNS_ANSWER)
+                return True
+    return False
 
 
 class Watch:

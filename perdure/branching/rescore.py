@@ -1,21 +1,21 @@
 """Grading a run's recorded episodes again, each as a task of a new run."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 from perdure.branching.copying import check_replayable, copied, with_branch
+from perdure.branching.same_tasks import check_same_tasks
 from perdure.drafting import Draft, drafted
 from perdure.environments.catalog import Code
 from perdure.errors import BadInput, DamagedJournal
 from perdure.journal.journal import Journal
 from perdure.journal.kept import moves
-from perdure.journal.plan import Origin, Plan, Row
+from perdure.journal.plan import Origin, Plan
 from perdure.journal.record import Branch, Record
 from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
 from perdure.recipe.schema import Recipe
-from perdure.rows import prompt_of
 from perdure.types import EpisodeId, Json
 
 
@@ -55,12 +55,13 @@ async def rescore_draft(
                 drafted(today.model_copy(update={"skip_verification": False}), None)
             )
             assert again.snapshot
+            await check_same_tasks(journal, parent, recipe, code, again.snapshot.rows(0))
             needs, fresh = again.needs, again.snapshot.rows(0)
             for data in again.snapshot.files():
                 snapshot.keep(data)
         for task in range(parent.tasks):
             row = await journal.row(parent, task)
-            row = _same_task(row, fresh, task) if fresh else row
+            row = row.model_copy(update={"fields": next(fresh)[0].fields}) if fresh else row
             for repeat in range(parent.recipe.repeats):
                 id, result = EpisodeId(parent.run, task, repeat), state.results.get((task, repeat))
                 if not result or result.termination == DamagedJournal.KIND:
@@ -91,18 +92,6 @@ async def _finished_turn(
     if branch.replay:
         check_replayable(recipe.environment, episode)
     return with_branch(moves(await journal.records(id)), branch, episode.environment)
-
-
-def _same_task(was: Row, fresh: Iterator[tuple[Row, str]], task: int) -> Row:
-    """What the verifier is told may change, but not what the model was asked."""
-    row, place = next(fresh, (None, f"Task {task} of the dataset"))
-    asked = [(prompt_of(r.fields), r.fields.get("task_name")) for r in (was, row) if r]
-    if not row or asked[0] != asked[1]:
-        raise BadInput(
-            f"{place}: this is not the task that the episodes were given. Keep the dataset's "
-            "order and prompts, or grade with the stored rows: --set dataset=null"
-        )
-    return was.model_copy(update={"fields": row.fields})
 
 
 def _to_be_read(dataset: str | None, as_it_was: str | None) -> bool:

@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Self
 
+from perdure.cli.relocation import Move, find_move
 from perdure.errors import BadInput
 from perdure.files import check_can_be_folder, replacing
 from perdure.gym.files import NAMES
@@ -30,6 +32,21 @@ class RunFile(Value):
     settings: list[Setting] = []
     directory: Path = Path()
     recipe: Json
+    folder: Path | None = None
+    """Where this file was written, which tells a copy from its original."""
+
+    def moved(self, move: Move) -> Self:
+        """With each path that has a counterpart in the project's new place changed to that."""
+        home = move.path(self.location.home)
+        location = self.location.model_copy(update={"store": move.store, "home": home})
+        return self.model_copy(
+            update={
+                "location": location,
+                "source": move.value(self.source),
+                "settings": [s._replace(value=move.value(s.value)) for s in self.settings],
+                "directory": move.path(self.directory),
+            }
+        )
 
     @contextmanager
     def recipe_today(self, plan: Plan, settings: list[Setting]) -> Iterator[Recipe]:
@@ -68,13 +85,17 @@ class Folder:
             fields = json.loads(self._file.read_bytes())
             if fields["format"] > FORMAT:
                 raise NewerFormat(str(self._file), fields["format"])
-            return RunFile.model_validate(fields)
+            content = RunFile.model_validate(fields)
         except (OSError, ValueError, KeyError, TypeError):
             raise BadInput(
                 f"{self._file} is damaged, or is not Perdure's. Choose another folder."
             ) from None
+        here = self.path.resolve()
+        move = content.folder != here and find_move(content.location, content.run, here)
+        return content.moved(move) if move else content
 
     def write(self, content: RunFile) -> None:
+        content = content.model_copy(update={"folder": self.path.resolve()})
         with replacing(self._file) as file:
             file.write(content.model_dump_json(indent=1).encode() + b"\n")
 

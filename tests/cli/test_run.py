@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -178,6 +179,22 @@ def test_a_project_that_has_moved_resumes(alone, model):
 
     assert "2 scored" in alone.run(*run_command(model))
     assert len(model.requests) == 8 and not before.exists()
+
+
+def test_a_copied_project_keeps_to_itself_while_the_original_is_up(alone, model):
+    original, copy = alone.folder / "original", alone.folder / "copy"
+    original.mkdir()
+    write_rows(original / "tasks.jsonl", tasks(1))
+    alone.up(at="original")
+    alone.run(*run_command(model), at="original")
+    shutil.copytree(original, copy)
+    before = set((original / ".perdure/journal").rglob("*"))
+
+    assert "2 scored" in alone.run(*run_command(model, "--repeats", 2), at="copy")
+    assert set((original / ".perdure/journal").rglob("*")) == before
+    assert (copy / ".perdure/temporal/ports.json").read_text() != (
+        original / ".perdure/temporal/ports.json"
+    ).read_text()
 
 
 def test_skipping_verification_succeeds_with_null_rewards(shell, model):

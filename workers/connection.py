@@ -1,4 +1,4 @@
-"""Finding Temporal and the journal, and making a namespace ready for episodes."""
+"""Finding Temporal and the journal, and connecting."""
 
 import asyncio
 import os
@@ -11,24 +11,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from temporalio.api.enums.v1 import IndexedValueType
-from temporalio.api.operatorservice.v1 import (
-    AddSearchAttributesRequest,
-    ListSearchAttributesRequest,
-)
 from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
-from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
+from temporalio.service import GrpcCompression, RPCError
 
-from perdure import attributes
 from perdure.errors import BadInput
 from perdure.journal.store import open_store
 from perdure.log import log
 from perdure.types import Value
 from perdure.workers.embedded import Embedded, Ports
+from perdure.workers.namespace import WrongType, prepare
 
 RETENTION = timedelta(days=30)
 _PATIENCE = 10
@@ -116,38 +111,15 @@ async def _when_ready(location: Location, address: str, seconds: float) -> Clien
     while True:
         try:
             client = await dial(location, address)
-            if await _register_attributes(client) and not location.address:
+            if await prepare(client) and not location.address:
                 update = UpdateNamespaceRequest(namespace=client.namespace)
                 update.config.workflow_execution_retention_ttl.FromTimedelta(RETENTION)
                 await client.workflow_service.update_namespace(update)
             return client
-        except (BadInput, RPCError):
-            if time.monotonic() > deadline:
+        except (BadInput, RPCError) as error:
+            if isinstance(error, WrongType) or time.monotonic() > deadline:
                 raise
             if not quiet:
                 log.warning(f"waiting up to {seconds} s for Temporal", address=address)
                 quiet = True
             await asyncio.sleep(0.05)
-
-
-async def _register_attributes(client: Client) -> bool:
-    """True if any was missing."""
-    service, namespace = client.operator_service, client.namespace
-    try:
-        known = await service.list_search_attributes(
-            ListSearchAttributesRequest(namespace=namespace)
-        )
-        missing = {
-            key.name: IndexedValueType.ValueType(key.indexed_value_type)
-            for key in attributes.ALL
-            if key.name not in known.custom_attributes
-        }
-        if missing:
-            request = AddSearchAttributesRequest(namespace=namespace, search_attributes=missing)
-            await service.add_search_attributes(request)
-        return bool(missing)
-    except RPCError as error:
-        # A managed service keeps this for its operators, who will have added them by hand.
-        if error.status in (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED):
-            return False
-        raise BadInput(f"Temporal's namespace {namespace!r} cannot be used: {error}") from None

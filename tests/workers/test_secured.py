@@ -12,8 +12,8 @@ KEY = "temporal-api-key-0123"
 
 
 class Door(grpc.GenericRpcHandler):
-    def __init__(self, channel):
-        self._channel = channel
+    def __init__(self, channel, managed=False):
+        self._channel, self.managed = channel, managed
 
     def service(self, call):
         def forward(request, context):
@@ -22,6 +22,8 @@ class Door(grpc.GenericRpcHandler):
             ]
             if ("authorization", f"Bearer {KEY}") not in headers:
                 context.abort(grpc.StatusCode.UNAUTHENTICATED, "Request unauthorized.")
+            if self.managed and "OperatorService" in call.method:
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, "Request unauthorized.")
             patience = min(context.time_remaining(), 120)
             reply = self._channel.unary_unary(call.method).future(request, patience, headers)
             context.add_callback(reply.cancel)

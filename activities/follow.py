@@ -1,6 +1,7 @@
 """Starting an episode's workflow, and seeing it through to an outcome whatever becomes of it."""
 
 import asyncio
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,19 +14,22 @@ from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlr
 from temporalio.service import RPCError
 
 from perdure import attributes
+from perdure.activities.lost_tail import go_on_from_records
 from perdure.activities.progress import progress_of
 from perdure.environments.harbor.task import HARBOR
-from perdure.errors import DamagedJournal
+from perdure.errors import DamagedJournal, PerdureError
 from perdure.gym.results import result_of
+from perdure.journal.envelope import seal, unseal
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal, patiently
 from perdure.journal.kept import inherit
 from perdure.journal.plan import Plan, Row
-from perdure.journal.run import Result
+from perdure.journal.run import Entry, Result
 from perdure.log import log
 from perdure.messages import EPISODE_WORKFLOW, Progress, Start
 from perdure.recipe.desktop import DESKTOP
-from perdure.rpc import unless_gone, will_pass
+from perdure.rpc import report_wait, unless_gone, will_pass
+from perdure.text import one_line, redact
 from perdure.types import EpisodeId, Failure
 
 
@@ -86,10 +90,14 @@ class Follower:
         row = await patiently(lambda: self.journal.row(self.plan, self.id.task))
         while True:
             try:
-                return result_of(row, await self._ended_or_damaged(row), self.round)
+                return _loggable(result_of(row, await self._ended_or_damaged(row), self.round))
             except (RPCError, OSError) as error:
-                log.debug("will follow the episode again", episode=self.id, cause=error)
+                report_wait(error, embedded=self.plan.queues.private)
                 await asyncio.sleep(1)
+            except PerdureError:
+                raise
+            except Exception as error:
+                return await self._failed_by(error, row)
 
     async def tell(self) -> None:
         """Pass a pause or a cancellation on to the workflow, if there is one yet."""
@@ -117,6 +125,17 @@ class Follower:
     def _handle(self) -> WorkflowHandle[Any, Any]:
         return self.temporal.get_workflow_handle(workflow_id(self.id, self.round))
 
+    async def _failed_by(self, error: Exception, row: Row) -> Result:
+        """The next dispatcher would meet the same error, and the whole run would wait on it."""
+        trace = "".join(traceback.format_exception(error))
+        log.error("its result cannot be made", episode=self.id, trace=trace)
+        with suppress(RPCError):
+            await self._handle.cancel()
+        said = one_line(redact(f"{type(error).__name__}: {error}"), 1000)
+        cause = f"Its result cannot be made. {said}"
+        failure = Failure(step="outcome", kind="internal_error", cause=cause, permanent=True)
+        return result_of(row, Episode(self.id, failure=failure), self.round)
+
     async def _ended_or_damaged(self, row: Row) -> Episode:
         try:
             return await self._ended(row)
@@ -130,19 +149,28 @@ class Follower:
     async def _ended(self, row: Row) -> Episode:
         episode = await inherit(self.journal, row, await self.journal.episode(self.id))
         cut_short: Failure | None = None
+        gone_on_from: int | None = None
         while True:
             if not episode.over(self.round):
-                await self._start(episode, cut_short)
-            error = await self._closed()
+                again = bool(cut_short) or gone_on_from is not None
+                await self._start(episode, cut_short, again=again)
+            known, error = await self._closed()
             episode = await self.journal.episode(self.id)
             if episode.over(self.round):
                 return episode
             cause = getattr(error, "cause", None)
-            if isinstance(cause, ApplicationError) and cause.type == DamagedJournal.KIND:
-                # Cleaning up would write where the missing record has to be put back.
-                raise DamagedJournal(cause.message)
+            damaged = isinstance(cause, ApplicationError) and cause.type == DamagedJournal.KIND
+            if damaged or (known and not error):
+                # The workflow has seen records that the journal does not have.
+                if gone_on_from == episode.position:
+                    raise DamagedJournal(
+                        f"The records of {self.id} do not reach {self.journal.store.url}. "
+                        "Give every worker the run's own journal."
+                    )
+                episode = await go_on_from_records(self.journal, self.plan, episode)
+                gone_on_from = episode.position
             # Temporal has forgotten the workflow, or else it was stopped before it could close.
-            if error:
+            elif error:
                 kind = "terminated" if isinstance(error, TerminatedError) else "workflow_failed"
                 said = f"Its workflow was stopped in Temporal: {cause or error}"
                 cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
@@ -150,7 +178,7 @@ class Follower:
                 await asyncio.sleep(task_timeout_for(self.plan) * (1 if self._local else 0.5))
                 episode = await self.journal.episode(self.id)
 
-    async def _start(self, episode: Episode, cut_short: Failure | None) -> None:
+    async def _start(self, episode: Episode, cut_short: Failure | None, *, again: bool) -> None:
         failure = cut_short if episode.ended else episode.failure or cut_short
         at = progress_of(episode).model_copy(update={"failure": failure, "round": self.round})
         start = start_of(self.plan, self.id, at, local=self._local, paused=self.paused)
@@ -163,8 +191,8 @@ class Follower:
                 start,
                 id=self._handle.id,
                 task_queue=start.queues.episodes,
-                # Only to clean up is a workflow that was stopped ever started again.
-                id_reuse_policy=reuse.ALLOW_DUPLICATE if cut_short else reuse.REJECT_DUPLICATE,
+                # A closed workflow is started again only to clean up, or to redo lost records.
+                id_reuse_policy=reuse.ALLOW_DUPLICATE if again else reuse.REJECT_DUPLICATE,
                 task_timeout=timedelta(seconds=task_timeout_for(self.plan)),
                 search_attributes=TypedSearchAttributes(
                     [SearchAttributePair(*kv) for kv in labels]
@@ -178,16 +206,28 @@ class Follower:
         if joined or self.cancelled or self.paused != start.paused:
             await self.tell()
 
-    async def _closed(self) -> BaseException | None:
+    async def _closed(self) -> tuple[bool, BaseException | None]:
+        """Whether Temporal knows the workflow, and what it failed with."""
         while True:
             try:
                 with unless_gone():
                     await self._handle.result()
-                return None
+                    return True, None
+                return False, None
             except WorkflowFailureError as failed:
-                return failed.cause
+                return True, failed.cause
             except RPCError as error:
                 # A server caps its long polls, and those over the cap wait their turn here.
                 if not will_pass(error):
                     raise
+                report_wait(error, embedded=self.plan.queues.private)
                 await asyncio.sleep(1)
+
+
+def _loggable(result: Result) -> Result:
+    """Raises if the run's log could not take the result, or could not be read afterwards."""
+    try:
+        unseal(seal(Entry(ended=[result])).data, Entry, "It")
+    except DamagedJournal:
+        raise ValueError("it holds a value that the run's log cannot") from None
+    return result

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.common import SearchAttributePair, TypedSearchAttributes
 
 from perdure import attributes
@@ -10,8 +11,11 @@ from perdure.activities.follow import heartbeat_for
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.journal.run import RunState
+from perdure.log import log, said_lately
 from perdure.messages import RUN_WORKFLOW, Job
 from perdure.rpc import unless_gone
+
+_FEW = 3
 
 
 async def wake(temporal: Client, plan: Plan) -> None:
@@ -34,9 +38,24 @@ async def revive(temporal: Client, journal: Journal, state: RunState) -> None:
     handle = temporal.get_workflow_handle(state.plan.run)
     status = None
     with unless_gone():
-        status = (await handle.describe(rpc_timeout=timedelta(seconds=2))).status
+        about = await handle.describe(rpc_timeout=timedelta(seconds=2))
+        status = about.status
+        _warn_if_failing(about)
     if status == WorkflowExecutionStatus.RUNNING or (await journal.refresh(state)).over:
         return
     if status == WorkflowExecutionStatus.TERMINATED:
         await journal.command(state, "cancel")
     await wake(temporal, state.plan)
+
+
+def _warn_if_failing(about: WorkflowExecutionDescription) -> None:
+    """A dispatcher is retried for ever, and on shared workers its own words are in their log."""
+    for pending in about.raw_description.pending_activities:
+        waits = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+        error = pending.last_failure.application_failure_info.type
+        if waits and error and pending.attempt > _FEW and not said_lately("the dispatcher"):
+            log.warning(
+                "the run's dispatcher keeps failing; the episode workers' log says why",
+                run=about.id,
+                error=error,
+            )

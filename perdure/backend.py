@@ -21,9 +21,9 @@ from perdure.journal.journal import Journal, UnknownRun, patiently
 from perdure.journal.plan import Plan, Queues, needs_model
 from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
-from perdure.log import log, said_lately
+from perdure.log import log
 from perdure.planning import first_plan, next_plan, store_plan
-from perdure.rpc import will_pass
+from perdure.rpc import report_wait, will_pass
 from perdure.types import EpisodeId, Outcome
 from perdure.workers import queues
 from perdure.workers.connection import Connection, Location, connected
@@ -140,6 +140,7 @@ class Backend:
             news, seen, over = state.arrivals[seen:], len(state.arrivals), state.over
             yield [result for result in news if state.stands(result)]
             if over:
+                await patiently(lambda: self._check_still_there(state.plan.run))
                 await self._let_go(state)
                 return
             await asyncio.sleep(self.journal.store.poll)
@@ -147,14 +148,11 @@ class Backend:
                 await self.journal.refresh(state)
                 if time.monotonic() > checked + _CHECK_EVERY and not state.over:
                     checked = time.monotonic()
+                    await self._check_still_there(state.plan.run)
                     self.workers.check()
                     await revive(await self.serve(state), self.journal, state)
             except (RPCError, OSError) as error:
-                away = "Temporal" if isinstance(error, RPCError) else "the journal"
-                # The embedded server says for itself when it has stopped.
-                ours = away == "Temporal" and not self.location.address
-                if not (ours or said_lately(away)):
-                    log.warning(f"waiting for {away}", run=state.plan.run, cause=error)
+                report_wait(error, embedded=not self.location.address)
 
     async def outcome(self, plan: Plan, result: Result) -> Outcome:
         return await patiently(lambda: self._outcome(plan, result))
@@ -166,7 +164,21 @@ class Backend:
         elif not (episode := await self.journal.episode(id)).over(result.round):
             self.journal.vouch(episode, episode.position + 1, "")
         row = await self.journal.row(plan, id.task)
-        return outcome_of(plan, row, replace(episode, failure=result.failure))
+        try:
+            return outcome_of(plan, row, replace(episode, failure=result.failure))
+        except Exception as error:
+            if result.failure:
+                return outcome_of(plan, row, Episode(id, failure=result.failure))
+            # Like a record that cannot be read, this must cost one row and not all that follow.
+            raise DamagedJournal(f"The records of {id} make no row: {error!r}") from error
+
+    async def _check_still_there(self, run: str) -> None:
+        """Workers go on from their caches, so nothing else would show that the journal has gone."""
+        if await self.journal.store.get(f"{run}/plans/000000") is None:
+            raise PerdureError(
+                f"Run {run} has been deleted from the journal at {self.journal.store.url}, so it "
+                "cannot go on or be resumed. Restore the journal, or start a new run elsewhere."
+            )
 
     async def _check_reach(self, state: RunState, draft: Draft, mending: bool) -> None:
         """Before a plan is stored, so that a wrong address changes nothing."""

@@ -11,7 +11,7 @@ from perdure.errors import PerdureError
 from perdure.gateway.recorded import all_calls
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
-from perdure.rpc import unless_gone, will_pass
+from perdure.rpc import report_wait, unless_gone, will_pass
 from perdure.types import EpisodeId
 
 _STARTED = (
@@ -32,6 +32,7 @@ async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
             except RPCError as error:
                 if not will_pass(error):
                     raise PerdureError(f"The run is paused, but Temporal says: {error}") from None
+                report_wait(error)
                 await asyncio.sleep(1)
 
     async def outwait(workflow: str) -> None:

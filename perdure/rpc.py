@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.log import log, said_lately
+
 _PASSING = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -16,6 +18,20 @@ _PASSING = (
 
 def will_pass(error: RPCError) -> bool:
     return error.status in _PASSING
+
+
+def report_wait(error: RPCError | OSError, *, embedded: bool = False) -> None:
+    """Say what is about to be tried again. The embedded server reports its own outages."""
+    if not isinstance(error, RPCError):
+        trouble = "waiting for the journal"
+    elif not will_pass(error):
+        trouble = f"waiting, as Temporal refuses a request with {error.status.name}"
+    elif embedded:
+        return
+    else:
+        trouble = "waiting for Temporal"
+    if not said_lately(trouble):
+        log.warning(trouble, cause=error)
 
 
 @contextmanager

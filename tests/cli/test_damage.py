@@ -1,11 +1,18 @@
 """A journal that somebody or something has damaged."""
 
+import shutil
+from dataclasses import replace
+
 import pytest
 from temporalio.client import WorkflowExecutionStatus
+from temporalio.service import RPCError, RPCStatusCode
 
+import perdure
 from perdure.activities.follow import Follower
+from perdure.gym.results import result_of
 from perdure.journal.journal import Journal
 from perdure.types import EpisodeId
+from tests.support.gym import gym_task
 from tests.support.history import eventually
 from tests.support.model import follows_the_prompt, stall_after
 from tests.support.processes import lines, until, write_rows
@@ -63,3 +70,87 @@ def test_one_damaged_record_costs_one_row_and_a_damaged_page_is_named(alone, mod
     [page] = alone.folder.glob(".perdure/journal/*/tasks/*")
     page.write_text("")
     assert str(page) in alone.run(*run_command(model, "--repeats", 2), status=1)
+
+
+def cut_tail(folder, keep):
+    lost = sorted(folder.glob("0*"))[keep:]
+    for path in lost:
+        path.unlink()
+    return len(lost)
+
+
+@pytest.mark.parametrize(
+    ("environment", "keep"),
+    [("counter", -1), ("counter", 4), ("gym", 3), ("gym", 4), ("gym", 7), ("gym", 8)],
+)
+async def test_a_finished_episode_whose_last_records_are_lost_goes_on_from_the_rest(
+    home, model, gym, environment, keep
+):
+    recipe = gym.recipe() if environment == "gym" else environment
+    id = f"tail-{environment}{keep}"
+
+    async def play():
+        async with perdure.connect(home=home, model_url=model.url) as client:
+            return [outcome async for outcome in await client.run(recipe, [gym_task(1)], id=id)]
+
+    await play()
+    assert cut_tail(home / f"journal/{id}/episodes/0.0", keep) and cut_tail(
+        home / f"journal/{id}/log", -1
+    )
+    [outcome] = await play()
+
+    kept_calls = 3 if keep == -1 else (keep - 1) // 2
+    assert (outcome.reward, len(model.requests), gym.live) == (1, 6 - kept_calls, set())
+
+
+def test_an_episode_in_flight_whose_last_records_are_lost_goes_on_from_the_rest(alone, model):
+    write_rows(alone.folder / "tasks.jsonl", tasks(1))
+    model.script = stall_after(2)
+    running = alone.start(*run_command(model))
+    until(lambda: len(model.requests) == 3)
+    running.kill(family=True)
+    assert cut_tail(next(alone.folder.glob(".perdure/journal/*/episodes/0.0")), 4) == 2
+    model.script = follows_the_prompt
+
+    assert "lost this episode's last records" in alone.run(*run_command(model))
+    assert [row["reward"] for row in lines(alone.folder / "out/rollouts.jsonl")] == [1]
+    alone.run("report", "out")
+    alone.run("export", "out", "--format", "atif")
+
+
+async def test_a_journal_that_is_deleted_in_mid_run_is_named(client, home, model):
+    model.script = stall_after(1)
+    run = await client.run("counter", tasks(1))
+    await eventually(lambda: len(model.requests) == 2)
+    shutil.rmtree(home / "journal" / run.id)
+
+    with pytest.raises(perdure.PerdureError, match="has been deleted from the journal at"):
+        await anext(aiter(run))
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda _: 1 / 0, lambda made: replace(made, termination="\ud800")]
+)
+async def test_a_result_that_cannot_be_made_fails_its_episode_alone(client, monkeypatch, spoil):
+    def spoilt(row, episode, round):
+        made = result_of(row, episode, round)
+        return spoil(made) if episode.verdict and made.slot == (1, 0) else made
+
+    monkeypatch.setattr("perdure.activities.follow.result_of", spoilt)
+    run = await client.run("counter", tasks(3))
+
+    ended = {outcome.episode_id[-3]: outcome.termination async for outcome in run}
+    assert ended == {"0": "completed", "1": "internal_error", "2": "completed"}
+
+
+async def test_a_refusal_by_temporal_is_shown_while_it_lasts(client, monkeypatch, caplog):
+    start = Follower._start
+
+    async def refused_once(*_, **__):
+        monkeypatch.setattr(Follower, "_start", start)
+        raise RPCError("the namespace is read-only", RPCStatusCode.FAILED_PRECONDITION, b"")
+
+    monkeypatch.setattr(Follower, "_start", refused_once)
+
+    assert (await client.episode("counter", tasks(1)[0])).reward == 1
+    assert "FAILED_PRECONDITION" in caplog.text and "read-only" in caplog.text

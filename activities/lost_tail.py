@@ -1,0 +1,32 @@
+"""Going on with an episode whose last records are gone, as after a power cut or a restore."""
+
+from perdure.environments import recovery
+from perdure.errors import LOST, DamagedJournal, Fault, Spent
+from perdure.journal.episode import Episode
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.journal.record import Record
+from perdure.log import log
+
+_LOOK_AHEAD = 64
+_NEED_NO_STATE = ("seed", "close_resources", "outcome")
+
+
+async def go_on_from_records(journal: Journal, plan: Plan, episode: Episode) -> Episode:
+    """The episode, ready for a new workflow. Raises DamagedJournal if it cannot go on."""
+    id, position = episode.id, episode.position
+    folder = f"{id.run}/episodes/{id.task}.{id.repeat}"
+    # Going on would write where a record from the middle has to be put back.
+    for later in range(position + 1, position + _LOOK_AHEAD):
+        if await journal.read(folder, later, Record):
+            journal.vouch(episode, later, "")
+    log.warning("the journal has lost this episode's last records; going on", episode=id)
+    if episode.due is None or episode.due in _NEED_NO_STATE:
+        return episode
+    # The lost steps may have changed the environment, or closed it.
+    fault = Fault(LOST, f"The journal has lost the records from {folder}/{position:06} on.")
+    try:
+        loss = recovery.loss_of(plan.recipe.environment, episode, episode.due, fault, sent=True)
+    except Spent as forbidden:
+        raise DamagedJournal(f"{forbidden} Restore them from a backup.") from None
+    return await journal.append(episode, Record(step=episode.due, lost=loss))

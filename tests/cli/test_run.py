@@ -190,11 +190,10 @@ def test_a_copied_project_keeps_to_itself_while_the_original_is_up(alone, model)
     shutil.copytree(original, copy)
     before = set((original / ".perdure/journal").rglob("*"))
 
-    assert "2 scored" in alone.run(*run_command(model, "--repeats", 2), at="copy")
+    said = alone.run(*run_command(model, "--repeats", 2), at="copy")
+    assert "2 scored" in said and "Temporal UI" in said
     assert set((original / ".perdure/journal").rglob("*")) == before
-    assert (copy / ".perdure/temporal/ports.json").read_text() != (
-        original / ".perdure/temporal/ports.json"
-    ).read_text()
+    assert Embedded(original / ".perdure").running().ui_url not in said
 
 
 def test_skipping_verification_succeeds_with_null_rewards(shell, model):

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from contextlib import aclosing
 
+from perdure.environments.gym.server import GymServer
 from tests.activities.test_tokens import FIELDS, GENERATED, as_vllm
 from tests.interop.real import block, examples
 from tests.support.model import calls, error, in_turn, says
@@ -91,3 +93,10 @@ def test_the_metrics_file_has_the_servers_own_figures(real, shell, model):
     [entry] = json.loads((shell.folder / "out/rollouts_aggregate_metrics.json").read_text())
     rewards = [row["reward"] for row in lines(shell.folder / "out/rollouts.jsonl")]
     assert 0 < entry["key_metrics"]["majority@3/accuracy"] == 100 * sum(rewards) / 15
+
+
+async def test_a_real_server_is_known_to_be_direct(real):
+    server = real.resources("example_session_state_mgmt")
+    async with aclosing(GymServer(server.url)) as gym:
+        assert (await gym.meet())[0].direct
+    server.kill()

@@ -127,7 +127,7 @@ class Embedded:
         ]
         keeper = [sys.executable, "-IS", Path(__file__).with_name("keeper.py")]
         with replacing(self._folder / "ports.json") as file:
-            file.write(json.dumps(ports._asdict()).encode())
+            file.write(json.dumps(ports._asdict() | {"inode": self._inode()}).encode())
         with (
             (self._folder / "server.lock").open("a") as lock,
             (self._folder / "server.log").open("w") as output,
@@ -150,9 +150,15 @@ class Embedded:
         threading.Thread(target=process.wait, daemon=True).start()
 
     def _saved_ports(self) -> Ports | None:
-        with suppress(OSError, ValueError, TypeError):
-            return Ports(**json.loads((self._folder / "ports.json").read_text()))
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            saved = json.loads((self._folder / "ports.json").read_text())
+            # A copy of a home that took the original's ports could reach the original's server.
+            if saved.pop("inode", None) in (None, self._inode()):
+                return Ports(**saved)
         return None
+
+    def _inode(self) -> int:
+        return self._folder.stat().st_ino
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:

@@ -1,3 +1,5 @@
+import shutil
+
 import psutil
 
 from perdure.workers.embedded import Embedded
@@ -24,3 +26,14 @@ def test_the_server_is_on_loopback_is_restarted_and_stops_after_its_last_user(al
 
     second.kill()
     until(lambda: embedded.running() is None)
+
+
+async def test_a_home_keeps_its_ports_and_a_copy_of_it_takes_others(tmp_path):
+    async def ports(home):
+        async with Embedded(tmp_path / home).use() as used:
+            return used
+
+    first = await ports("original")
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
+
+    assert await ports("original") == first != await ports("copy")

@@ -17,8 +17,8 @@ from perdure.errors import Permanent, Spent
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal, patiently
 from perdure.journal.record import Record
-from perdure.log import log
 from perdure.messages import CALL_WORKFLOW, Call
+from perdure.rpc import report_wait
 from perdure.types import EpisodeId, Failure
 
 
@@ -38,7 +38,7 @@ class CallWorkflows:
                 else:
                     await self._make(call, number)
             except (RPCError, OSError) as error:
-                log.debug("will follow the call again", episode=id, cause=error)
+                report_wait(error)
                 await asyncio.sleep(1)
 
     async def abandon(self, id: EpisodeId, number: int) -> None:

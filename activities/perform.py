@@ -39,6 +39,8 @@ from perdure.types import EpisodeId, Failure, Json
 # A full disk stops Temporal too, so an attempt that holds finished work may be given up for lost.
 _unwritten: TTLCache[tuple[EpisodeId, str, str], Record] = TTLCache(10_000, ttl=3600)
 T = TypeVar("T")
+MAX_MISSES = 30
+"""A record that shared workers miss so many times is lost, and not just absent from a copy."""
 _CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
 
 
@@ -101,7 +103,7 @@ async def perform(
             with heartbeat(attempt.details):
                 plan = await journal.plan(id.run, step.revision)
                 secrets.watch(plan.recipe)
-                episode = await _read(journal, plan, id, step)
+                episode = await _read(journal, plan, id, step, attempt)
                 if step.failure:
                     failure = await causes.with_cause(files, episode, step.failure)
                     step = step.model_copy(update={"failure": failure})
@@ -130,13 +132,15 @@ async def perform(
         return progress
 
 
-async def _read(journal: Journal, plan: Plan, id: EpisodeId, step: Step) -> Episode:
+async def _read(
+    journal: Journal, plan: Plan, id: EpisodeId, step: Step, attempt: Attempt
+) -> Episode:
     episode = await journal.episode(id, step.call)
     try:
         journal.vouch(episode, step.position, step.digest)
     except MissingRecord as missing:
         # An episode that is being closed must end, even if the record is gone for good.
-        if plan.queues.private or step.failure:
+        if plan.queues.private or step.failure or attempt.retries >= MAX_MISSES:
             raise
         raise BadInput(
             f"If its journal is a copy, give it the run's own. If not: {missing}"

@@ -53,9 +53,9 @@ class OwnWorkers:
         model = recipe.model.model_copy(update={"name": name, "url": url})
         return recipe.model_copy(update={"model": model})
 
-    async def reach(self, url: str, model: ModelSpec | None = None) -> ModelServer:
+    async def reach(self, url: str, model: ModelSpec) -> ModelServer:
         server = self._server(url)
-        server.use(model or ModelSpec())
+        server.use(model)
         if not server.up.is_set():
             try:
                 await server.check()

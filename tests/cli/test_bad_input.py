@@ -14,6 +14,11 @@ OWN = {"recipe.yaml": "environment: {type: 'env.py:Mine'}\n"}
 MINE = "import perdure\nclass Mine(perdure.Environment):\n"
 
 MISTAKES = {
+    "reward key": (
+        {"recipe.yaml": GOOD},
+        ("--set", "environment.reward_key=a"),
+        "is for task folders",
+    ),
     "unknown key": (
         {"recipe.yaml": GOOD + "agent:\n  max_turn: 3\n"},
         (),

@@ -1,8 +1,8 @@
 """The bodies that a resources server is sent, and what its replies mean."""
 
 import json
-import math
 import re
+import sys
 from typing import Any
 
 from perdure.environments.resources import Content, Session
@@ -58,7 +58,7 @@ def verdict(session: Session, url: str, reply: Json) -> Verdict:
 
 
 def reward(url: str, given: Any) -> float:
-    if not (isinstance(given, int | float) and math.isfinite(given)):
+    if not (isinstance(given, int | float) and abs(given) <= sys.float_info.max):
         said = one_line(json.dumps(given), 80)
         raise Permanent("verifier_error", f"{url} gave the reward {said}, not a finite number.")
     return float(given)

@@ -2,12 +2,14 @@
 
 import asyncio
 import signal
+import sys
 
 from temporalio.client import Client
 
 import perdure
 from perdure.workers.embedded import Embedded
 from tests.support.history import eventually
+from tests.support.model import follows_the_prompt, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import tasks
 
@@ -97,3 +99,29 @@ def test_a_worker_runs_only_the_code_it_was_given_and_no_episode_fails_for_that(
     cluster.run(*command)
 
     assert [row["reward"] for row in lines(cluster.folder / "out/rollouts.jsonl")] == [1, 1]
+
+
+def test_an_episode_in_flight_whose_last_records_are_lost_does_not_wait_for_ever(cluster, model):
+    def workers():
+        return [
+            cluster.start("worker", *kind)
+            for kind in (["episodes"], ["model", "--model-url", model.url])
+        ]
+
+    impatient = (
+        "import perdure.activities.perform as p, perdure.cli.app as a; p.MAX_MISSES = 2; a.main()"
+    )
+    cluster.program = [sys.executable, "-c", impatient]
+    write_rows(cluster.folder / "tasks.jsonl", tasks(1))
+    model.script, first = stall_after(2), workers()
+    running = cluster.start("run", "counter", "--dataset", "tasks.jsonl", "--output", "out")
+    until(lambda: len(model.requests) == 3)
+    for worker in first:
+        worker.kill()
+    for record in sorted(cluster.folder.glob(".perdure/journal/*/episodes/0.0/0*"))[4:]:
+        record.unlink()
+    model.script = follows_the_prompt
+    workers()
+
+    running.wait(0)
+    assert [row["reward"] for row in lines(cluster.folder / "out/rollouts.jsonl")] == [1]

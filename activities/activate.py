@@ -128,4 +128,6 @@ async def _ending(exit: Exit, desk: Desk) -> str:
         return desk.refusal
     if exit.fault and not (exit.fault.kind == NOT_STARTED and desk.heard):
         raise exit.fault
+    if exit.termination == "completed" and desk.reply_ending:
+        return desk.reply_ending
     return exit.termination

@@ -26,7 +26,7 @@ from perdure.types import EpisodeId, Json
 
 async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> bool:
     """Write ID.json, and its images beside it. False if it has no step."""
-    row, episode = await journal.row(plan, id.task), await journal.episode(id)
+    row, episode = await journal.row(plan, id.task), await journal.as_judged(id)
     steps = _Steps()
     steps.take(list(_prompt(row.fields, episode)))
     for record in last_attempt(await journal.records(id)):

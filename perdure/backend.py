@@ -4,7 +4,8 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from temporalio.service import RPCError
 from perdure.activities.run_workflow import revive, wake
 from perdure.capacity import unserved
 from perdure.drafting import Draft
+from perdure.environments.track_record import TrackRecord
 from perdure.errors import BadInput, DamagedJournal, PerdureError
 from perdure.gym.results import outcome_of
 from perdure.journal.episode import Episode
@@ -53,6 +55,7 @@ class Backend:
         self.location = location
         self.journal = Journal(open_store(location.store))
         self.workers = OwnWorkers(self.journal, model_url)
+        self.track_records = defaultdict[Hashable, TrackRecord](TrackRecord)
         self._stack = AsyncExitStack()
         self._connecting = asyncio.Lock()
         self._connection: Connection | None = None

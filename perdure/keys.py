@@ -25,7 +25,8 @@ _OURS = (
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET = re.compile(
     r"(api ?key|(access|private) key|secret|password|passwd|passphrase)\b"
-    r"|(\bkey|token|\bpass|\bpat|credentials?|\bauth|authorization|cookie)$"
+    r"|\btoken (read|write|ro|rw)$"
+    r"|(\bkeys?|token|[a-z] pwd|\bpass|\bpat|credentials?|\bauth|authorization|cookie)$"
 )
 _NO_SECRET = re.compile(
     r"\b(file|path|dir|url|id|name|arn|header|variable|length|word)$"
@@ -40,6 +41,10 @@ _PLACEHOLDER = re.compile(
 _ORDINARY = re.compile(r"([A-Z]?[a-z]{1,15}|[A-Z]{1,15})|[0-9.]{1,15}")
 _PHRASE = re.compile(r"((?>[A-Z]?[a-z]+|[A-Z]+)[ ._-]?)+[0-9]{0,4}")
 _ADDRESS = re.compile(r"\w+://[\w.:-]+(/[a-z0-9._-]{0,15})*")
+_ISSUED = re.compile(
+    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|xox[abp]-|nvapi-|AIza)(?=[\w-]*[0-9A-Z])[\w-]{20,}"
+)
+_URL_PASSWORD = re.compile(r"://[^\s:/@]*:([^\s/@]+)@")
 _WITHHELD = "$keys"
 
 _named = dict.fromkeys(_OURS, True)
@@ -69,8 +74,10 @@ def is_placeholder(value: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_key(value: str, *, surely: bool = False) -> bool:
-    if len(value) < 8 or is_placeholder(value) or _ORDINARY.fullmatch(value):
+    if len(value) < 8 or is_placeholder(value):
         return False
+    if _ORDINARY.fullmatch(value):
+        return surely and len(value) >= 12
     if surely or value.startswith("sk-"):
         return True
     phrase = len(value) < 16 and _PHRASE.fullmatch(value)
@@ -78,10 +85,20 @@ def is_key(value: str, *, surely: bool = False) -> bool:
     return not (phrase or path or _ADDRESS.fullmatch(value))
 
 
+@lru_cache(maxsize=4096)
+def holds_a_credential(text: str) -> bool:
+    """Whatever it is called: it has a key in a provider's own form, or a URL with a password."""
+    issued = any(not is_placeholder(key) for key in _ISSUED.findall(text))
+    return issued or any("${" not in word and is_key(word) for word in _URL_PASSWORD.findall(text))
+
+
 def known() -> list[tuple[str, str, int]]:
     """Each spelling of each key, with its variable and its number. The longest come first."""
-    names = (name for name in os.environ if name in _named or marks_a_secret(name))
-    values = ((name, os.environ.get(name, "").strip()) for name in names)
+    values = (
+        (name, value.strip())
+        for name, value in dict(os.environ).items()
+        if name in _named or marks_a_secret(name) or holds_a_credential(value)
+    )
     spellings = {
         spelling: (name, number)
         for name, value in values

@@ -37,7 +37,7 @@ async def transcript(journal: Journal, id: EpisodeId) -> Transcript:
     for record in await journal.records(id):
         turn = 0 if record.restarted else turn + (record.reply is not None)
         entries += _step(record, turn)
-    episode = await journal.episode(id)
+    episode = await journal.as_judged(id)
     last = episode.failure.logs if episode.failure else episode.logs
     for logs in filter(None, (episode.agent_logs, last)):
         entries.append(Entry(None, "logs"))

@@ -1,6 +1,7 @@
 """One episode on its own: a run of one task, whose caller is its dispatcher."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,11 @@ async def play(
         if slot in state.running:
             where = state.plan, EpisodeId(run, *slot), state.running[slot]
             follower = Follower(await backend.serve(state), backend.journal, *where)
-            entry = Entry(ended=[await follower.result()])
+            tools = backend.track_records[
+                state.plan.code, recipe.environment.model_dump_json(), recipe.limits
+            ]
+            which = hash(json.dumps((await backend.journal.row(state.plan, 0)).fields))
+            entry = Entry(ended=[await tools.judged(which, follower.result())])
         if not await backend.journal.log(state, entry):
             await backend.journal.refresh(state)
     return await backend.outcome(state.plan, state.results[slot])

@@ -49,7 +49,17 @@ def holding(home, text):
 
 @pytest.mark.parametrize(
     "name",
-    ["OPENAI_API_KEY", "HF_TOKEN", "PGPASSWORD", "DB_PASS", "GEMINI_API_KEY_2", "npm_authToken"],
+    [
+        "OPENAI_API_KEY",
+        "HF_TOKEN",
+        "PGPASSWORD",
+        "DB_PASS",
+        "GEMINI_API_KEY_2",
+        "npm_authToken",
+        "HF_TOKEN_WRITE",
+        "OPENAI_KEYS",
+        "MYSQL_PWD",
+    ],
 )
 def test_a_key_is_cut_in_each_of_its_spellings(monkeypatch, name):
     monkeypatch.setenv(name, key := 'k7"Qp2/Zré9x4')
@@ -79,6 +89,25 @@ def test_a_placeholder_a_word_or_a_setting_is_no_key(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
 
     assert redact(f"It is {value}.") == f"It is {value}."
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OPENAI_API_KEY", "qwhzkdurnvbe"),
+        ("ANYTHING", "hf_aB3dE5gH7jK9mN1pQ3sT5vW7"),
+        ("DATABASE_URL", "postgres://me:k7Qp2-Zr9x4@db/main"),
+    ],
+)
+def test_a_key_is_known_by_its_variable_or_its_form(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+
+    assert redact(value) == "[key]"
+
+
+@pytest.mark.parametrize("value", ["Summer2024", "correcthorse", "123456789012"])
+def test_a_password_that_a_task_was_given_is_cut_from_its_output(value):
+    assert hidden(value, {"DB_PASSWORD": value}) == "[DB_PASSWORD]"
 
 
 def test_logs_lose_their_keys_and_keep_all_else(monkeypatch):

@@ -72,11 +72,12 @@ class Connection(NamedTuple):
 async def connected(location: Location, wanted: Ports | None = None) -> AsyncIterator[Connection]:
     async with AsyncExitStack() as stack:
         if location.address:
+            client = await _when_ready(location, location.address, _PATIENCE)
             if location.store == (location.home / "journal").as_uri():
                 # A journal that cannot be written is named when a run is stored.
                 with suppress(OSError):
                     make_home(location.home)
-            yield Connection(await _when_ready(location, location.address, _PATIENCE), None)
+            yield Connection(client, None)
         else:
             ports = await stack.enter_async_context(Embedded(location.home).use(wanted))
             yield Connection(await _when_ready(location, ports.address, 60), ports.ui_url)

@@ -15,7 +15,7 @@ from perdure.items import reasoning_of, text_of, user_message
 from perdure.journal import images
 from perdure.journal.episode import Episode
 from perdure.journal.record import Reply
-from perdure.models.finish import OVERFLOW
+from perdure.models.finish import FILTERED, OVERFLOW, REFUSAL
 from perdure.recipe.agent import AgentSpec
 from perdure.rows import params_of
 from perdure.types import Json, ToolCall
@@ -50,6 +50,8 @@ class ComputerUseAgent:
         counts = dict(state["counts"])
         counts["resamples"] += bool(state["tries"])
         counts["cut_off_replies"] += bool(reply.details["incomplete_details"])
+        if reply.ending in (FILTERED, REFUSAL):
+            return Move(items, termination=reply.ending, agent=state | {"counts": counts})
         if self._spec.reply_format == "fenced":
             actions = desktop_replies.fenced(_said(items))
         elif not cut_off and (

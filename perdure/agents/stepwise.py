@@ -7,6 +7,7 @@ from perdure.agents.simple import SimpleAgent
 from perdure.environments.resources import Observed
 from perdure.journal.episode import Episode
 from perdure.journal.record import Reply
+from perdure.models.finish import FILTERED, OVERFLOW
 from perdure.types import Json, ToolCall
 
 MAX_TURNS = 10
@@ -16,6 +17,11 @@ class StepwiseAgent(SimpleAgent):
     """Each whole reply is one call to the environment, which also says when to stop."""
 
     def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> Move:
+        cut_call = reply.details["incomplete_details"] and any(
+            i["type"] == "function_call" for i in items
+        )
+        if cut_call or reply.ending in (FILTERED, OVERFLOW):
+            return Move(items, termination=reply.ending)
         turn, whole = episode.turns + 1, json.dumps(reply.details | {"output": items})
         step = ToolCall(call_id=f"step_{turn}", name="step", arguments=whole)
         last_turn = turn >= (self._spec.max_turns or MAX_TURNS)

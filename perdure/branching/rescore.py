@@ -13,7 +13,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.kept import moves
 from perdure.journal.plan import Origin, Plan
 from perdure.journal.record import Branch, Record
-from perdure.journal.run import RunState
+from perdure.journal.run import NEVER_WORKED, RunState
 from perdure.journal.snapshot import Snapshot
 from perdure.recipe.schema import Recipe
 from perdure.types import EpisodeId, Json
@@ -64,7 +64,7 @@ async def rescore_draft(
             row = row.model_copy(update={"fields": next(fresh)[0].fields}) if fresh else row
             for repeat in range(parent.recipe.repeats):
                 id, result = EpisodeId(parent.run, task, repeat), state.results.get((task, repeat))
-                if not result or result.termination == DamagedJournal.KIND:
+                if not result or result.termination in (DamagedJournal.KIND, NEVER_WORKED):
                     continue
                 branch = Branch(parent=str(id), reward=result.reward, replay=origin.replay)
                 if records := await _finished_turn(journal, id, recipe, branch):

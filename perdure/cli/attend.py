@@ -13,7 +13,7 @@ from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import say
 from perdure.errors import PerdureError
 from perdure.gym.files import FAILURES, ROLLOUTS, GymFiles
-from perdure.journal.run import RunState
+from perdure.journal.run import NEVER_WORKED, RunState
 from perdure.text import count
 
 
@@ -101,6 +101,8 @@ def _advice(state: RunState, folder: Folder) -> list[str]:
     if not state.over:
         elsewhere = [f"The run goes on with its workers, until: perdure cancel {path}"]
         return ["", *([] if state.plan.queues.private else elsewhere)]
+    if state.suspect and state.suspect.kind == NEVER_WORKED:
+        return ["", f"Halted. {state.suspect.cause}"]
     if state.suspect:
         return [
             "",

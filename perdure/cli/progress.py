@@ -56,8 +56,11 @@ class _Tally:
 
     def _mean_parts(self, failed: int) -> list[str]:
         """The means take every result, so they are worked out anew only after 1% more have come."""
-        if self._seen > 1.01 * self._averaged or (self._state.over and self._seen > self._averaged):
-            self._means, self._averaged = means(self._state.results.values()), self._seen
+        # A held score counts as failed, and again when it arrives.
+        state = self._state
+        news = 2 * self._seen + len(state.held)
+        if news > 1.01 * self._averaged or (state.over and news != self._averaged):
+            self._means, self._averaged = means(state.results.values()), news
         if (mean := self._means["mean_reward"]) is None:
             return []
         parts = [f"mean reward {figure(mean)}"]

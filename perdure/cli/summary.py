@@ -32,6 +32,10 @@ def summary_lines(state: RunState) -> list[str]:
         rows["recovered"] = (
             f"{count(figures['restarts'], 'restart')}, {count(figures['rebuilds'], 'rebuild')}"
         )
+    if replaced := figures["scored_by_replay"]:
+        rows["by replay"] = f"{count(replaced, 'score')}, as the server had lost the session"
+    if unconfirmed := figures["unconfirmed"]:
+        rows["unconfirmed"] = f"{count(unconfirmed, 'score')} from a server that may have restarted"
     if leaks := [slot for slot, result in state.results.items() if result.left_open]:
         rows["left open"] = (
             f"{count(len(leaks), 'episode')}, such as {EpisodeId(state.plan.run, *leaks[0])}"

@@ -67,6 +67,7 @@ class Desk:
         """Whether the gateway has been down since the agent last got an answer."""
         self.fault: Fault | None = None
         self.refusal: str | None = None
+        self.reply_ending: str | None = None
         """Each is set if it is what the agent's last model call got."""
         self._journal, self._model = journal, model
         self._writer, self._catch_up = calls.Writer(), CatchUp(recorded, attempt)
@@ -252,6 +253,7 @@ class Desk:
         self.interrupted = False
         if call.api != "tool":
             self.fault, self.refusal = self.fault if self._doomed else None, answer.termination
+            self.reply_ending = answer.reply.ending if answer.reply else None
             self._news.append(call)
             self._wake()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from perdure.gym.results import tool_fields
 from perdure.journal.record import Record, Reply
 from perdure.journal.tokens import with_tokens
-from perdure.models.finish import OVERFLOW
+from perdure.models.finish import CUT_OFF, OVERFLOW
 from perdure.models.request import APIS, body_for, passed_on
 from perdure.models.wire import Answer, Api
 from perdure.recipe.schema import Recipe
@@ -46,7 +46,7 @@ def inward(recipe: Recipe, api: str, request: Json, answer: Record) -> Json:
     reply = answer.reply
     assert reply
     if not (recipe.agent.type == "gym" and api == "responses"):
-        return reply.raw
+        return _with_its_cut_off(reply)
     # Gym takes all three token fields or none.
     tokens = reply.tokens
     whole = tokens and tokens.log_probs and None not in tokens.log_probs and answer.items
@@ -59,6 +59,16 @@ def inward(recipe: Recipe, api: str, request: Json, answer: Record) -> Json:
         "object": "response",
         "output": with_tokens(answer.items, on_last, sending=False),
     }
+
+
+def _with_its_cut_off(reply: Reply) -> Json:
+    """If the server took a cut-off reply for a whole one, its agent would run half a call."""
+    if (reply.details.get("incomplete_details") or {}).get("reason") != CUT_OFF:
+        return reply.raw
+    if "choices" not in reply.raw:
+        return reply.raw | {key: reply.details[key] for key in ("status", "incomplete_details")}
+    first, *others = reply.raw["choices"]
+    return reply.raw | {"choices": [first | {"finish_reason": "length"}, *others]}
 
 
 def error(message: str, code: str, kind: str = "invalid_request_error") -> Json:

@@ -51,7 +51,8 @@ def estimate(tasks: Tasks) -> Estimate:
         return Estimate(mean)
     if 0 <= min(rewards) <= max(rewards) <= 1:
         return Estimate(mean, error, _wilson(mean, reach / _Z, size))
-    return Estimate(mean, error, (mean - reach, mean + reach))
+    # Rewards of no known range that all agree say nothing of how far others may lie.
+    return Estimate(mean, error, (mean - reach, mean + reach) if reach else None)
 
 
 def pass_at_k(tasks: Tasks) -> dict[int, float]:

@@ -44,6 +44,8 @@ def summary(state: RunState) -> Json:
         "restarts": sum(result.restarts for result in results),
         "rebuilds": sum(result.rebuilds for result in results),
         "tool_errors": dict(tool_errors.most_common()),
+        "scored_by_replay": _total(results, "scored_by_replay"),
+        "unconfirmed": _total(results, "unconfirmed"),
         "no_answer": sum(map(_has_no_answer, results)),
         "terminations": dict(ended.most_common()),
         "failures": dict(Counter(result.termination for result in failed).most_common()),

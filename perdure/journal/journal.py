@@ -5,6 +5,7 @@ docs/architecture.md lists the keys.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple, TypeVar
 
@@ -124,6 +125,14 @@ class Journal:
                 raise self._missing(episode, episode.position - 1)
             episode = episode.after(record, sealed.digest, len(sealed.data))
         return self._keep(episode)
+
+    async def as_judged(self, id: EpisodeId) -> Episode:
+        """The episode, with the failure that its run gave it if its tool has never worked."""
+        episode = await self.episode(id)
+        if not (episode.ended and episode.troubles) or episode.failure:
+            return episode
+        result = (await self.run(id.run)).results.get((id.task, id.repeat))
+        return replace(episode, failure=result.failure) if result else episode
 
     async def records(self, id: EpisodeId, call: int | None = None) -> list[Record]:
         return [record async for record, _ in self._read_on(_folder(id, call), 0, Record)]

@@ -85,6 +85,8 @@ class RunState:
 
     A score is final, so until that is settled each counts as a failure, and has not arrived.
     """
+    unmended: dict[Slot, frozenset[str]] = field(default_factory=dict)
+    """Episodes that were in flight at a retry, each with the tools that had worked until then."""
     paused: bool = False
     cancelled: bool = False
 
@@ -113,7 +115,7 @@ class RunState:
         if halting := next(certain, None):
             return halting
         if tool := self._broken_tool():
-            return _never_worked(self._troubled_by(tool)[0], tool).failure
+            return never_worked(self._troubled_by(tool)[0], tool).failure
         likely = [result for result in self.streak if result.termination in _LIKELY_EVERYWHERE]
         if _tasks(likely) >= min(FEW, self.plan.tasks):
             return likely[-1].failure
@@ -153,9 +155,13 @@ class RunState:
             self.tools_worked.update(result.tools_worked)
             for cleared in [held for held in self.held.values() if not self._unproven(held)]:
                 self._arrive(cleared)
-        if not result.failure and (tool := self._unproven(result)):
+        # A tool that works now may have been mended, which says nothing for its earlier errors.
+        sound = self.unmended.pop(result.slot, None)
+        if sound is not None and not result.failure and (stale := result.troubles.keys() - sound):
+            self._play_again(result, min(stale))
+        elif not result.failure and (tool := self._unproven(result)):
             self.held[result.slot] = result
-            self.results[result.slot] = _never_worked(result, tool)
+            self.results[result.slot] = never_worked(result, tool)
         else:
             self._arrive(result)
         if result.failure is None:
@@ -172,6 +178,10 @@ class RunState:
         self.results[result.slot] = result
         self.arrivals.append(result)
 
+    def _play_again(self, result: Result, tool: str) -> None:
+        self._arrive(never_worked(result, tool))
+        self.requeued[result.slot] = None
+
     def _unproven(self, result: Result) -> str | None:
         return next((tool for tool in result.troubles if tool not in self.tools_worked), None)
 
@@ -179,28 +189,29 @@ class RunState:
         return [result for result in self.held.values() if tool in result.troubles]
 
     def _broken_tool(self, *, at_the_end: bool = False) -> str | None:
-        """One that has failed in a streak's worth of tasks, or in the end in most of them."""
+        """One that has failed in a streak's worth of tasks, or in the end in a few."""
         tools = {tool for result in self.held.values() for tool in result.troubles}
         for tool in sorted(tools - self.tools_worked):
             troubled = self._troubled_by(tool)
             if _tasks([result for result in troubled if result.slot not in self.resumed]) >= STREAK:
                 return tool
-            if at_the_end and _tasks(troubled) >= FEW:
-                scored = [result for result in self.results.values() if not result.failure]
-                if _tasks(troubled) > _tasks([*scored, *self.held.values()]) / 2:
-                    return tool
+            if at_the_end and (_tasks(troubled) >= FEW or len(troubled) >= STREAK // 2):
+                return tool
         return None
 
     def _settle(self) -> None:
         """With none in flight, a broken tool halts the run. At its end, all other scores stand."""
         size = max(t.episodes for result in self.held.values() for t in result.troubles.values())
-        at_the_end = self.cancelled or (len(self.results) >= size and not self.requeued)
+        at_the_end = len(self.results) >= size and not self.requeued
         while tool := self._broken_tool(at_the_end=at_the_end):
             for result in self._troubled_by(tool):
-                self._arrive(failed := _never_worked(result, tool))
+                self._arrive(failed := never_worked(result, tool))
                 self.streak.append(failed)
-        if at_the_end:
-            for result in list(self.held.values()):
+        for result in list(self.held.values()):
+            # The episodes that could clear the tool will not run, and a failure can be undone.
+            if self.cancelled and (tool := self._unproven(result)):
+                self._arrive(never_worked(result, tool))
+            elif at_the_end:
                 self._arrive(result)
 
     def _obey(self, command: Command) -> None:
@@ -210,8 +221,12 @@ class RunState:
                 self.requeued |= dict.fromkeys(again)
                 self.cancelled, self.streak = False, []
             case "retry":
-                failed = (slot for slot, result in self.results.items() if result.failure)
-                self.requeued |= {slot: None for slot in failed if slot not in self.held}
+                for result in list(self.held.values()):
+                    self._play_again(result, str(self._unproven(result)))
+                self.requeued |= {s: None for s, result in self.results.items() if result.failure}
+                self.unmended = (
+                    dict.fromkeys(self.running, frozenset(self.tools_worked)) | self.unmended
+                )
                 self.streak, self.resumed = [], set()
             case "pause" | "unpause":
                 self.paused = command == "pause"
@@ -220,7 +235,7 @@ class RunState:
                 self.cancelling, self.requeued = set(self.running), {}
 
 
-def _never_worked(result: Result, tool: str) -> Result:
+def never_worked(result: Result, tool: str) -> Result:
     cause = (
         f"The tool {tool} has never once worked: {result.troubles[tool].cause}. Mend it or raise "
         "the limit, and use `perdure retry`. For a mistake of the model's, raise perdure.ToolError."

@@ -6,7 +6,7 @@ import re
 import time
 from contextlib import suppress
 
-from perdure.errors import Fault, Permanent
+from perdure.errors import Fault, Permanent, Transient, Unavailable
 from perdure.items import by_model, text_of, user_message
 from perdure.journal.episode import Episode
 from perdure.journal.run import IGNORED, REFUSED
@@ -17,13 +17,15 @@ from perdure.models.text_calls import TextCall, text_call
 from perdure.models.wire import Answer, Api, forces_a_call, tokens_read
 from perdure.types import Json
 
-# A tokeniser makes at least one token of each of these.
-_PIECE = re.compile(r"[^\W\d_]{1,24}|\d{1,8}")
+# A tokeniser makes at least one token of each of these. A word runs on through all that is not
+# ASCII, since many scripts write vowels as marks, which are no letters.
+_PIECE = re.compile(r"[^\s\x00-@\[-`{-\x7f]{1,24}|[0-9]{1,8}")
 _SMALLEST_WINDOW = 128
 _SHORTEST_TEMPLATE = 16
 """A smaller count of prompt tokens is taken for a made-up one."""
 _WAIT, _LULL = 60, 2
 """Other episodes' calls are awaited for so many seconds, or until none has been made for these."""
+_PROBE_WAITS = (0, 0.5, 2, 8)
 _PING = {
     "type": "function",
     "name": "ping",
@@ -149,7 +151,7 @@ class Auditor:
         """One call that was left as text may be the model's slip, so others get their say."""
         model = body.get("model", "")
         if model not in self._parses:
-            probe = await self._probe(api, body, [_PING], 1024)
+            probe = await self._probe(api, body, [_PING], 4096)
             if probe and any(item["type"] == "function_call" for item in probe.items):
                 self._parses.add(model)
         began = busy = time.monotonic()
@@ -180,9 +182,15 @@ class Auditor:
         """A small call of Perdure's own, which belongs to no episode."""
         request = {"input": [user_message("Call the tool ping.")], "max_output_tokens": limit}
         request |= {"tools": tools} if tools else {}
-        request |= {"model": body["model"]} if "model" in body else {}
-        with suppress(Fault):
-            return await self._server.complete(api, api.encode(request, None), "probe", 0)
+        request |= {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
+        for wait in _PROBE_WAITS:
+            await asyncio.sleep(wait)
+            try:
+                return await self._server.complete(api, api.encode(request, None), "probe", 0)
+            except (Transient, Unavailable):
+                continue
+            except Fault:
+                break
         return None
 
 

@@ -68,7 +68,8 @@ def fitted(body: Json, fault: Fault) -> Json | None:
     if not re.search(rf"\b{limit}\b", said):
         return None
     room = _room(said)
-    if room is None:
+    # Some versions of SGLang refuse a request that fills the window exactly.
+    if room is None or room == limit:
         return {key: value for key, value in body.items() if key not in _LIMITS}
     return body | {key: room for key in _LIMITS if key in body} if 0 < room < limit else None
 

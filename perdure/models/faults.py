@@ -44,7 +44,9 @@ _CONTEXT_FULL = _words(
     r"maximum (model|prompt|input|allowed) length|(prompt|input|string)( is)? too long",
     r"input token count.* exceeds|input tokens exceed|current length is \d+ while limit",
     r"`inputs` tokens \+ `max_new_tokens`|max_tokens must be at least 1, got -",
-    r"(request( entity| body)?|payload) too large|at most \d+ image|too many images",
+    r"(request( entity| body)?|payload) too large|at most [1-9]\d* image|too many images",
+    r"range of input length|exceeded model token limit|prompt exceeds max|maximum allowed token",
+    r"reduce the length of the messages",
 )
 _FLAGGED = _words(
     r"content[ _]?(management )?(policy|filter)|moderation|was flagged|content exists risk",
@@ -56,10 +58,14 @@ _MODEL_MISWROTE = _words(
     r"unknown (channel|recipient):|Failed to parse input at pos|error parsing tool call",
     r"XML syntax error|tool_use_failed|invalid sequence as part of ToolUse",
 )
-_SPENT = _words(r"budget has been exceeded|ExceededBudget|insufficient_quota|credit balance is too")
+_SPENT = _words(
+    r"budget has been exceeded|ExceededBudget|insufficient[ _](quota|balance|credits)",
+    r"credit balance is too",
+)
 _MISCONFIGURED = _words(
     r"enable-auto-tool-choice|tool-call-parser|requires --jinja|does not support tools",
     r"model_not_found|invalid model|not a valid model|invalid_api_key|api key not valid",
+    r"at most 0 image",
 )
 # A proxy that lists its models is there, though the server behind it is not.
 _AWAY_BEHIND = _words(

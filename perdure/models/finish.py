@@ -38,13 +38,13 @@ def ending_of(reason: object, native: object = None) -> str | None:
 
     A proxy gives `native`, the model server's own word, and calls all that it does not know `stop`.
     """
-    if native and _ENDINGS.get(_word(reason)) and _word(native) not in (*_ENDINGS, *_ABORTS):
-        native = None
-    if (word := _word(native or reason)) in _ABORTS:
-        raise PutOff("model_error", f"The model server aborted the call, with {word!r}.")
-    if word not in _ENDINGS:
-        raise ValueError(f"its finish reason, {native or reason!r}, is no normal end")
-    return _ENDINGS[word] or _ENDINGS.get(_word(reason))
+    words = [_word(reason), *([_word(native)] if native else [])]
+    if abort := next((word for word in words if word in _ABORTS), None):
+        raise PutOff("model_error", f"The model server aborted the call, with {abort!r}.")
+    outer = _ENDINGS.get(words[0])
+    if not outer and (unknown := [word for word in words if word not in _ENDINGS]):
+        raise ValueError(f"its finish reason, {unknown[0]!r}, is no normal end")
+    return _ENDINGS.get(words[-1]) or outer
 
 
 def incomplete_reason(ending: str | None) -> str | None:

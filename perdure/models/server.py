@@ -3,9 +3,8 @@
 import asyncio
 import json
 import math
-import re
 import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 
 import httpx
@@ -18,15 +17,13 @@ from perdure.models.access import headers_for
 from perdure.models.dialect import Dialect, fitted, output_limit
 from perdure.models.faults import BUSY, REJECTED, classify
 from perdure.models.finish import CUT_OFF, OVERFLOW, PutOff
-from perdure.models.streams import events
+from perdure.models.receiving import decoded, error_name, is_stream, read_body
 from perdure.models.wire import Answer, Api
 from perdure.recipe.schema import ModelSpec
-from perdure.text import one_line, parse_json, redact, well_formed
+from perdure.text import one_line, parse_json, redact
 from perdure.types import Json
 from perdure.urls import possible_bases, proxy_for
 
-MAX_REPLY = 64 * 1024 * 1024
-MAX_STREAM = 4 * MAX_REPLY
 _CUT = (408, 504, 524)
 _IDLE = 25
 """A call that is lost with one of those statuses, or after so many seconds, may have been cut by a
@@ -128,7 +125,7 @@ class ModelServer:
                 if refusal.kind not in (REJECTED, OVERFLOW):
                     raise
                 dialect.learn(sent, refusal)
-                fits = fits or fitted(body, refusal)
+                fits = fitted(fits or body, refusal) or fits
                 if dialect.worded(fits or body, model.stream) == sent:
                     raise
             else:
@@ -139,7 +136,9 @@ class ModelServer:
         try:
             text = (await self._send(route, body, self._model))[1]
         except _NETWORK_ERRORS as error:
-            raise Transient("model_error", f"{self.url} does not answer: {_name(error)}") from None
+            raise Transient(
+                "model_error", f"{self.url} does not answer: {error_name(error)}"
+            ) from None
         with suppress(ValueError, TypeError):
             return dict(parse_json(text))
         return {}
@@ -154,7 +153,7 @@ class ModelServer:
         except _NETWORK_ERRORS as error:
             await self.check()
             dialect.stream |= time.monotonic() - began > _IDLE
-            raise Transient("model_error", f"{url} dropped the call: {_name(error)}") from None
+            raise Transient("model_error", f"{url} dropped the call: {error_name(error)}") from None
         if (status := response.status_code) < 500:
             self._waiting.clear()
             self._quiet_since = time.monotonic()
@@ -162,7 +161,7 @@ class ModelServer:
         try:
             if not response.is_success:
                 raise classify(url, status, text, response.headers.get("retry-after"))
-            return _decode(api, url, text, str(call[1]))._replace(streamed=_is_stream(response))
+            return decoded(api, url, text, str(call[1]))._replace(streamed=is_stream(response))
         except Transient as fault:
             await self.check()
             if isinstance(fault, PutOff) and self._put_off_for(call) < _LONGEST_PAUSE:
@@ -204,7 +203,7 @@ class ModelServer:
         method = "GET" if body is None else "POST"
         headers = headers_for(model, azure=bool(self._query))
         async with self._http.stream(method, url, content=content, headers=headers) as response:
-            text = await _read(response, api)
+            text = await read_body(response, api)
         # The two refer to each other, which would keep each request's images until a collection.
         response.stream = httpx.ByteStream(b"")
         return response, text
@@ -225,7 +224,7 @@ class ModelServer:
         except TimeoutError:
             return f"does not answer within {_PROBE_SECONDS} s"
         except (*_NETWORK_ERRORS, BadInput) as error:
-            return f"does not answer ({_name(error)})"
+            return f"does not answer ({error_name(error)})"
         return None
 
 
@@ -237,48 +236,3 @@ def _with_true_ending(answer: Answer, limit: int | None, *, window_is_limit: boo
     if reply.ending == CUT_OFF or (not reply.ending and has_calls and limit and written == limit):
         return answer.ended(OVERFLOW if window_is_limit else CUT_OFF)
     return answer
-
-
-def _is_stream(response: httpx.Response) -> bool:
-    return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
-
-
-async def _read(response: httpx.Response, api: Api | None) -> str:
-    if not (api and _is_stream(response)):
-        chunks = [chunk async for chunk in _up_to(MAX_REPLY, response)]
-        return b"".join(chunks).decode("utf-8-sig", "replace")
-    try:
-        body = await api.assemble(events(_up_to(MAX_STREAM, response)))
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{response.url} sent a stream that cannot be read ({_name(error)})."
-        raise Transient("model_bad_reply", cause) from None
-    # A character may have been split between two events.
-    return well_formed(json.dumps(body, ensure_ascii=False))
-
-
-async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
-    size = 0
-    async for chunk in response.aiter_bytes():
-        if (size := size + len(chunk)) > most:
-            raise Permanent(
-                "model_bad_reply", f"{response.url} sent over {most >> 20} MiB, the limit."
-            )
-        yield chunk
-
-
-def _decode(api: Api, url: str, text: str, label: str) -> Answer:
-    try:
-        body = parse_json(text)
-        # Some gateways send an error with status 200, and a stream has no other way to.
-        if body.get("error") and not body.get("choices"):
-            raise classify(url, None, json.dumps({"error": body["error"]}), None)
-        return api.decode(body, label)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Transient(
-            "model_bad_reply",
-            f"{url} sent no usable reply ({_name(error)}): {one_line(redact(text[:4000]), 300)}",
-        ) from None
-
-
-def _name(error: Exception) -> str:
-    return one_line(re.sub(" ssl:(<.*?>|\\w+)", "", f"{type(error).__name__}: {error}"), 200)

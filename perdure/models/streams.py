@@ -92,11 +92,20 @@ def _continued(entries: list[Json], piece: Json) -> Json:
                 entry.get(key) and piece.get(key) and entry[key] != piece[key]
                 for key in ("id", "type")
             )
-            if not (differs or entry.get("signature") or entry.get("data")):
+            if not (
+                differs or entry.get("signature") or entry.get("data") or _next_call(entry, piece)
+            ):
                 return entry
             break
     entries.append({})
     return entries[-1]
+
+
+def _next_call(entry: Json, piece: Json) -> bool:
+    """With neither an index nor an id, only a name after whole arguments shows a new call."""
+    if piece.get("index") is not None or not (piece.get("function") or {}).get("name"):
+        return False
+    return "".join((entry.get("function") or {}).get("arguments") or ()).rstrip().endswith("}")
 
 
 def _joined(value: Any, key: str = "") -> Any:

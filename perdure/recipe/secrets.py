@@ -1,5 +1,6 @@
 """A recipe is stored with its run, so it names the variables that hold its secrets."""
 
+import json
 import os
 import re
 from typing import Any
@@ -31,7 +32,7 @@ def written_out(recipe: Recipe) -> tuple[str, str] | None:
     watch(recipe)
     for key, value in flatten(recipe.model_dump()).items():
         found = keys.found_in(value)
-        if found or _named_as_one(key, value):
+        if found or _named_as_one(key, value) or keys.holds_a_credential(json.dumps(value)):
             what = f"the value of {found[0]}" if found else "a secret"
             return key, f"{key} holds {what}, and a recipe is stored. {_cure(key, found)}"
     if names_in([recipe.desktop.password]):
@@ -62,7 +63,9 @@ def _takes_variables(key: str) -> bool:
 def _named_as_one(key: str, value: Any) -> bool:
     if not (isinstance(value, str) and keys.marks_a_secret(key.rpartition(".")[2])):
         return False
-    if key.startswith("model.extra_body."):
+    # A game may well have a field that is called `secret` or `password`.
+    service = key.startswith("environment.fields.") and re.search("api.?key$", key, re.IGNORECASE)
+    if service or key.startswith("model.extra_body."):
         return keys.is_key(value)
     if not _takes_variables(key):
         return False

@@ -131,6 +131,19 @@ async def test_first_tasks_that_are_all_mistakes_stay_in_the_mean(client, model)
     assert len(model.requests) == 10
 
 
+class Broken(Calculator):
+    @perdure.tool
+    def bug(self) -> str:
+        return {}["missing"]
+
+
+async def test_single_episodes_fail_once_their_tool_has_failed_in_three_tasks(client, model):
+    model.script = in_turn(calls(("bug", {})), says("done"))
+    at_once = (client.episode({"environment": Broken}, row) for row in tasks(4))
+
+    assert [outcome.kind for outcome in await asyncio.gather(*at_once)] == ["tool_never_worked"] * 4
+
+
 BUGGY = """import perdure
 
 class Counter(perdure.Environment):
@@ -157,8 +170,10 @@ def test_a_tool_with_a_bug_halts_the_run_and_a_retry_takes_the_mended_code(shell
     failed = lines(shell.folder / "out/rollouts_failures.jsonl")
     assert [row["perdure"]["termination"] for row in failed] == ["tool_never_worked"] * 4
     assert not any("reward" in row for row in failed)
+    assert "Failed at tool" in shell.run("show", failed[0]["perdure"]["episode_id"])
 
     (shell.folder / "bug.py").write_text(BUGGY.replace("str(count)", "count"))
+    shell.run("rescore", "out", "--output", "again", status=2)
     shell.run("retry", "out")
 
     rows = lines(shell.folder / "out/rollouts.jsonl")

@@ -48,6 +48,15 @@ async def test_the_sampling_table(client, model, desktop, name, given):
         assert request.body == wanted | {"model": "scripted", "messages": request.history}
 
 
+@pytest.mark.parametrize("name", RECIPES)
+async def test_a_filtered_reply_earns_no_second_sample(client, model, desktop, name):
+    model.script = lambda _: says("", "content_filter")
+    row = {"verifier_metadata": {"osworld_task": desktop_task()}}
+    outcome = await client.episode(desktop.recipe(name), row)
+
+    assert (outcome.termination, len(model.requests)) == ("content_filter", 1)
+
+
 def test_config_names_the_source_of_each_value(alone):
     said = " ".join(alone.run("config", "osworld-nano-omni", "--top-p", 0.5).split())
 

@@ -136,6 +136,9 @@ def test_a_letter_is_read_however_it_is_dressed(frame, row):
     ]
     forms += ["C because A and B rust", "C, since A or B would rust", "C is correct"]
     forms += ["C. Options A and B are wrong.", "C, while B rusts and (D) is alive"]
+    forms += ["C. Tin is softer than A.", "C. Unlike A, tin is soft", "C. I ruled out A and B."]
+    forms += ["(C). Note that E = mc^2.", "(C), with B = 10 T", "C) 5 A", "> C", "- C", "### C"]
+    forms += ["\\color{red}{C}", "\\textcolor{red}{C}"]
 
     assert {form: picked(frame % form, **row) for form in forms} == dict.fromkeys(forms, "C")
 
@@ -146,6 +149,7 @@ def test_a_hedge_or_a_letter_that_is_no_label_chooses_nothing(frame, row):
     forms += ["A/B/C/D", "C: tin or A: iron", "C) tin or iron", "C (or maybe A)", "C. No, it is A"]
     forms += ["C because it bends, or perhaps A", "C) iron", "A) iron oxide", "\\text{C or A}"]
     forms += ["C. Actually B is correct", "C; B also works", "C: tin, B: rust", "C is wrong"]
+    forms += ["C. A.", "C. The answer is B", "C. It could be A."]
     forms += ["8\\,A", "25^\\circ C", "-A", "2C", "C++", "Copper", "A good question", "not C", "Z"]
 
     assert {form: picked(frame % form, **row) for form in forms} == dict.fromkeys(forms)
@@ -187,6 +191,11 @@ def test_the_last_answer_counts(frame, row):
         ("\\boxed{8\\,A}", LENIENT | {"texts": ["2 A", "4 A", "8 A"]}, "C"),
         ("\\boxed{C: 8\\,A}", {"texts": ["2 A", "4 A", "8 A"]}, "C"),
         ("\\boxed{C: both A and B}", {"texts": ["x", "y", "Both A and B"]}, "C"),
+        (
+            "Answer: C) All of the above (A and B)",
+            COLON | {"texts": ["x", "y", "All of the above"]},
+            "C",
+        ),
         ("\\boxed{CO}", LENIENT | {"texts": ["Co", "N", "CO"]}, "C"),
         ("\\boxed{A}", LENIENT | {"texts": ["O", "B", "A"]}, "A"),
         ("Answer: A*", COLON | {"texts": ["BFS", "DFS", "A*"]}, "C"),
@@ -262,6 +271,11 @@ SHAPES = {
         'It is {"a": 1} or so.': NONE,
         " ": NONE,
     }),
+    "only required": ("json", {"required": ["a"]}, {'{"a": 1}': 1, '"hello"': 0}),
+    "untyped in toml": ("toml", thing(a="integer", b={}), {"a = 1\nb = 2": 1, "a = 1": 0}),
+    "nullable enum": ("json", thing(a={"type": "string", "enum": ["x"], "nullable": True}), {'{"a": null}': 1, '{"a": "y"}': 0}),
+    "nullable ref": ("json", thing(a=REF | {"nullable": True}) | DEFS, {'{"a": null}': 1, '{"a": 1}': 0}),
+    "leading zero": ("yaml", thing(zip="string"), {"zip: 01234": 1, "zip: 1234": 0}),
     "a block in a string": ("toml", thing(a="string"), {'a = """\n```\nx\n```\n"""': 1}),
     "numbers": ("json", thing(a={"type": "number", "multipleOf": 0.01}), {
         '{"a": 19.99}': 1, '{"a": 0.001}': 0, '{"a": true}': 0, '{"a": NaN}': NONE,
@@ -310,7 +324,7 @@ SHAPES = {
         "Sorry, I will not.": NONE, "town": NONE, "town,size\nx,1\nThat is all.": NONE,
         "town,size,size\nx,y,1": NONE,
     }),
-    "any table": ("csv", {"type": "array"}, {"a,b\n1,2": 1, "Sorry, I will not.": NONE}),
+    "any table": ("csv", {"type": "array"}, {"a,b\n1,2": 1, "Sorry, I will not.": NONE, "Sorry, no.\nTruly, never.": NONE, "No\nNever": NONE}),
     "one row": ("csv", thing(n=MAYBE, k={"enum": [1, 2]}, x="number"), {
         "n,k,x\n,2,0.5": 1, "n,k,x\n1,3,1": 0, "n,k,x\n1,1,nan": 0, "n,k,x\n1,1,1\n2,2,2": 0, "n,k,x": 0,
     }),
@@ -478,12 +492,22 @@ def test_trying_a_tool_with_several_arguments_is_a_hedge(fields, rewards):
         (said("Goodbye."), 1, 0, False),
         (said("\n\n"), 0, 0, True),
         (said('<tool_call>{"name": "f"}</tool_call>'), 0, 0, True),
+        (said('<TOOLCALL>[{"name": "f"}]'), 0, 0, True),
+        (said('{"name": "g", "arguments": {}}'), 0, 0, True),
         (called(("f", "")), 0, 1, False),
         (called(("f", "{")), 0, 0, True),
     ],
 )
 def test_what_counts_as_a_message_and_as_a_call(reply, as_message, as_call, no_answer):
-    rows = {"expected_action": {"type": "message"}}, expects("{}")
+    rows = (
+        {"expected_action": {"type": "message"}} | OFFER,
+        expects("{}")
+        | {
+            "responses_create_params": {
+                "tools": [{"type": "function", "name": name} for name in "fg"]
+            }
+        },
+    )
     verdicts = [ExpectedCall().verify(perdure.Task(row), reply) for row in rows]
 
     assert [verdict.reward for verdict in verdicts] == [as_message, as_call]

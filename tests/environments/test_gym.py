@@ -75,7 +75,7 @@ async def test_no_name_of_a_tool_reaches_a_control_route(client, model, gym):
 
 async def test_what_a_handler_says_is_the_tools_result_even_its_500(client, model, gym):
     gym.after["get_counter_value"] = [lambda _: web.json_response("KeyError", status=500)]
-    model.script = in_turn(calls(("get_counter_value", {}), ("increment_counter", "")), says("."))
+    model.script = in_turn(calls(("get_counter_value", {}), ("increment_counter", "{")), says("."))
     outcome = await client.episode(gym.recipe(), gym_task(0))
 
     raised, unparsed = model.requests[1].results

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from collections import defaultdict
 from dataclasses import replace
 from itertools import count
@@ -12,9 +13,9 @@ from perdure.environments.gym import confirm, line
 from perdure.environments.gym.resources import GymResources
 from perdure.environments.gym.server import GymServers
 from perdure.environments.resources import Session
-from perdure.errors import Untrusted
+from perdure.errors import Spent, Untrusted
 from perdure.recipe.schema import EnvironmentSpec
-from perdure.types import EpisodeId, Response, Task, ToolCall
+from perdure.types import EpisodeId, Response, Task, ToolCall, Verdict
 from tests.support.gym import TOOLS, StandIn, gym_task
 from tests.support.history import eventually
 
@@ -91,18 +92,37 @@ async def test_an_agent_that_was_shown_lost_state_is_not_scored(play, proxied):
         await play(proxied, ADD, READ, ADD)
 
 
-@pytest.mark.parametrize(
-    ("moves", "restart", "reward"), [((ADD,), 0, 0), ((ADD, ADD), 0, 1), ((ADD, ADD), 1, 1)]
-)
-async def test_a_tool_with_random_output_is_no_loss_and_hides_none(
-    play, proxied, moves, restart, reward
-):
+@pytest.mark.parametrize(("moves", "reward"), [((ADD,), 0), ((ADD, ADD), 1)])
+async def test_a_tool_with_random_output_is_no_loss(play, proxied, moves, reward):
     clock = count()
     proxied.after["get_counter_value"] = [lambda _: {"time": next(clock)}] * 9
-    if restart:
-        restart_after(proxied, "increment_counter", 1)
 
     assert await play(proxied, READ, *moves) == reward
+
+
+async def test_a_score_that_may_be_bad_luck_or_a_restart_is_a_failure(play, proxied):
+    clock = count()
+    proxied.after["get_counter_value"] = [lambda _: {"time": next(clock)}] * 9
+    restart_after(proxied, "increment_counter", 1)
+
+    with pytest.raises(Spent, match="chance or a restart"):
+        await play(proxied, READ, ADD, ADD)
+
+
+@pytest.mark.parametrize("chance", [0.2, 0.9])
+async def test_a_random_judge_keeps_its_mean(chance):
+    draw = random.Random(1)
+
+    async def judge():
+        return Verdict(float(draw.random() < chance))
+
+    async def replay():
+        return confirm.Replay(None, await judge())
+
+    own = [await judge() for _ in range(4000)]
+    kept = [await confirm.confirmed("url", verdict, replay, judge) for verdict in own]
+
+    assert sum(a.reward != b.reward for a, b in zip(own, kept, strict=True)) < 0.002 * len(own)
 
 
 async def test_a_replay_with_another_secret_takes_no_score_away(play, proxied):

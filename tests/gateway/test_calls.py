@@ -30,6 +30,17 @@ def begin(client, puppets):
     return begin
 
 
+async def test_an_agent_is_told_of_a_cut_off_call_and_ends_by_it(begin, model):
+    agent, episode = await begin()
+    model.script = lambda _: calls(("increment_counter", {"count": 3}))
+
+    reply = await agent.openai.chat.completions.create(model="any", messages=HELLO, max_tokens=3)
+    agent.exit()
+
+    assert reply.choices[0].finish_reason == "length"
+    assert (await episode).termination == "max_output_tokens"
+
+
 async def test_chat_passes_through_whole_and_is_recorded(begin, model, temporal, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the-real-key")
     agent, episode = await begin()

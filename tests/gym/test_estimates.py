@@ -11,6 +11,10 @@ from benchmarks.coverage import coverage
 from perdure.gym.estimates import describe, estimate, pass_at_k
 
 
+def test_equal_rewards_of_no_known_range_get_no_interval():
+    assert estimate([[5], [5]]) == (5, 0, None)
+
+
 def runs(rewards):
     return st.lists(st.lists(rewards, min_size=1, max_size=6), min_size=1, max_size=5)
 

@@ -45,7 +45,7 @@ def rewards(state):
 
 
 @pytest.mark.parametrize(
-    "story", ["r", "rr", "rrrw", "r" * (STREAK - 1) + "w", "rrr---", "w" + "r" * 40]
+    "story", ["r", "rr", "rrrw", "r" * (STREAK - 1) + "w", "rr---", "w" + "r" * 40]
 )
 def test_mistakes_are_scored_and_halt_nothing(story):
     play(state := run_of(len(story)), story)
@@ -55,7 +55,7 @@ def test_mistakes_are_scored_and_halt_nothing(story):
 
 
 @pytest.mark.parametrize(
-    ("story", "played"), [("rrr", 3), ("r-rr", 4), ("r" * 40, 16), ("r-" * 40, 31)]
+    ("story", "played"), [("rrr", 3), ("r-rr", 4), ("rrr-----", 8), ("r" * 40, 16), ("r-" * 40, 31)]
 )
 def test_a_tool_that_never_works_halts_the_run_and_leaves_no_zero(story, played):
     play(state := run_of(len(story)), story)
@@ -67,6 +67,30 @@ def test_a_tool_that_never_works_halts_the_run_and_leaves_no_zero(story, played)
     state.apply(Entry(command="retry"))
     play(state, story.replace("r", "w"))
     assert (state.suspect, rewards(state)) == (None, [int(letter == "r") for letter in story])
+
+
+def troubled(state, slot):
+    troubles = {"divide": Trouble(cause=CAUSE, episodes=state.plan.tasks)}
+    return Result(slot, state.running[slot], slot[0], 0, "completed", 0, troubles=troubles)
+
+
+def test_a_mended_tool_does_not_release_the_zeros_from_before_the_mend():
+    (state := run_of(4)).apply(Entry(started=[(0, 0), (1, 0), (2, 0)]))
+    state.apply(Entry(ended=[troubled(state, (0, 0))]))
+    state.apply(Entry(command="retry"))
+    state.apply(Entry(ended=[Result((1, 0), 0, 1, 0, "completed", 1, tools_worked=("divide",))]))
+    state.apply(Entry(ended=[troubled(state, (2, 0))]))
+    play(state, "wwww")
+
+    assert rewards(state) == [1, 1, 1, 1]
+
+
+def test_cancelling_makes_no_held_zero_final():
+    (state := run_of(4)).apply(Entry(started=[(0, 0)]))
+    state.apply(Entry(ended=[troubled(state, (0, 0))]))
+    state.apply(Entry(command="cancel"))
+
+    assert [result.termination for result in state.arrivals] == [NEVER_WORKED]
 
 
 def test_resuming_gets_past_a_long_row_of_true_mistakes():

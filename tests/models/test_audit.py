@@ -9,7 +9,7 @@ from perdure.errors import Permanent
 from perdure.models import chat
 from perdure.models.audit import Auditor
 from perdure.models.server import ModelServer
-from tests.support.model import calls, counted, follows_the_prompt, in_turn, says
+from tests.support.model import calls, counted, error, follows_the_prompt, in_turn, says
 from tests.support.processes import lines, write_rows
 from tests.support.tasks import run_command, task, tasks
 
@@ -64,6 +64,10 @@ async def test_what_was_ignored_is_named_with_its_setting(model, script, request
         (lambda _: with_ids(), {"return_token_ids": True}),
         (lambda _: counted(says("a"), 5020), {"prompt": "word " * 5000}),
         (lambda _: counted(says("a"), 700), {"prompt": " " * 50_000 + "=" * 9000}),
+        (
+            lambda _: counted(says("a"), 400),
+            {"prompt": "\u0915\u093f\u0924\u093e\u092c\u0947\u0902 " * 300},
+        ),
         (lambda _: says(AS_TEXT % "add"), {}),
         (lambda _: counted(says("No."), 40), {"tools": [TOOL]}),
         (counts("messages", "tools"), {"tools": [TOOL]}),
@@ -76,7 +80,8 @@ async def test_a_server_that_did_as_it_was_asked_passes(model, script, request_)
 
 
 async def test_a_call_left_as_text_is_the_models_slip_if_the_server_can_parse_another(model):
-    model.script = lambda r: says(AS_TEXT % "add") if r.prompt == "Go." else calls(("ping", {}))
+    replies = [says(AS_TEXT % "add"), error(429, "Slow down."), calls(("ping", {}))]
+    model.script = lambda _: replies.pop(0)
 
     assert (await audited(model, tools=[TOOL])).reply.ending == "unparsed_tool_call"
     assert [request.prompt for request in model.requests].count("Go.") == 1

@@ -77,6 +77,18 @@ async def test_a_call_that_used_the_whole_output_limit_was_cut_off(model, writte
     assert (await call(model.url, max_tokens=64)).reply.ending == ending
 
 
+async def test_a_server_that_refuses_an_exact_fit_gets_no_limit(model):
+    def script(request):
+        said = "Over the maximum context length of 4096 tokens: 1000 tokens from the input and {}."
+        limit = request.body.get("max_tokens")
+        return error(400, said.format(limit)) if limit else says("a")
+
+    model.script = script
+
+    assert (await call(model.url, max_tokens=4000)).reply.ending is None
+    assert limits(model) == [4000, 3096, None]
+
+
 async def test_the_limit_is_renamed_once_a_server_has_demanded_it(model):
     refusal = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
     model.script = lambda r: error(400, refusal) if "max_tokens" in r.body else says("a")

@@ -55,6 +55,8 @@ def test_a_finish_reason_gives_its_ending(body, ending):
     [
         *((says("half", reason), ValueError) for reason in (None, "", "network_error", "novel")),
         (through_a_proxy("stop", "error"), ValueError),
+        (through_a_proxy("error", "stop"), ValueError),
+        (through_a_proxy("abort", "stop"), PutOff),
         (through_a_proxy("stop", "novel", None), ValueError),
         (without_tokens(says(None)), ValueError),
         (without_tokens(says("")), ValueError),
@@ -152,6 +154,13 @@ def test_sampled_ids_are_read_under_vllms_name_and_sglangs(name):
         ("assistantcommentary to=functions.add json{}", TextCall.SOUND),
         ('```json\n{"name": "add", "arguments": {}}\n```', TextCall.SOUND),
         ("[add(n=1)]", TextCall.SOUND),
+        ('I will add.\n```json\n{"name": "add", "arguments": {}}\n```', TextCall.SOUND),
+        ('<\uff5cDSML\uff5cfunction_calls>\n<\uff5cDSML\uff5cinvoke name="add">', TextCall.SOUND),
+        ("<|tool_call_start|>[add(n=1)]", TextCall.SOUND),
+        ('functools[{"name": "add", "arguments": {}}]', TextCall.SOUND),
+        ("<function=math.add>{}", TextCall.SOUND),
+        ("<tool_call>\n<function=unheard_of>", TextCall.MISWRITTEN),
+        ('One writes {"name": "add", "arguments": {}} to call it.', None),
         ('<tool_call>{"name": "add", "arguments": {n: 1}}</tool_call>', TextCall.MISWRITTEN),
         ('<tool_call>{"name": "unheard_of", "arguments": {}}', TextCall.MISWRITTEN),
         ("I would add them, but no <tool_call> is needed here.", None),
@@ -160,4 +169,4 @@ def test_sampled_ids_are_read_under_vllms_name_and_sglangs(name):
     ],
 )
 def test_a_call_that_was_left_in_the_text_is_found(text, found):
-    assert text_call(text, ["add"]) is found
+    assert text_call(text, ["add", "math.add"]) is found

@@ -131,6 +131,14 @@ async def test_a_streamed_reply_has_the_items_of_a_plain_one(model, api, name, b
     assert model.requests[0].body["stream"] is True
 
 
+async def test_calls_with_no_index_and_no_id_stay_apart():
+    sent = [{"id": "", "function": {"name": "add", "arguments": f'{{"n": {n}}}'}} for n in (1, 2)]
+
+    body = await assembled(sse(*(delta(tool_calls=[call]) for call in sent)).encode())
+
+    assert body["choices"][0]["message"]["tool_calls"] == sent
+
+
 async def test_a_character_that_is_split_between_events_is_joined(model):
     model.script = streaming(sse(delta(content="\ud83d"), delta("stop", content="\ude00")))
 

@@ -29,6 +29,9 @@ def checked(*settings):
         (f"model.headers.api-key={KEY}", "Write ${API_KEY}"),
         (f"model.headers.Cookie=a=${{A}}; b={KEY}", "Write ${COOKIE}"),
         (f"model.extra_body.api_key={KEY}", "model.key_variable"),
+        (f"environment.fields.api_key={KEY}", "read the variable"),
+        (f"agent.command=[a, --key, sk-proj-{KEY}]", "${NAME} in agent.env"),
+        (f"agent.env.DB=postgres://a:{KEY}@db/x", "Write ${DB}"),
         (f"agent.env=[{KEY}]", "should be a valid dictionary"),
     ],
 )
@@ -63,6 +66,9 @@ def test_a_known_key_is_refused_under_any_name(monkeypatch, key):
         "model.headers.Authorization=Bearer ${GATE}",
         "model.headers.Authorization=Bearer EMPTY",
         "model.extra_body.prompt_cache_key=run-2026-01-02",
+        f"environment.fields.secret={KEY}",
+        "agent.env.DB=postgres://postgres:postgres@db/x",
+        "agent.env.DB=postgres://a:${DB_PASSWORD}@db/x",
         "desktop.password=public-evaluation-1",
     ],
 )

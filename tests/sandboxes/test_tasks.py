@@ -203,6 +203,22 @@ async def test_compose_volumes_copies_networks_and_one_shot_services(client, tmp
     assert not leftovers(podman)
 
 
+def test_a_key_in_an_artifact_reaches_the_verifier_whole_and_no_file(alone):
+    secret = "s3cret-of-the-judge"
+    files = {
+        "solution/solve.sh": "#!/bin/bash\necho $MINE >/logs/artifacts/key",
+        "tests/test.sh": passes_if('[ "$(wc -c </logs/artifacts/key)" = 20 ]'),
+    }
+    write_task(alone.folder / "t", SEPARATE, environment='env = {MINE = "${JUDGE}"}', files=files)
+
+    flags = ("--agent", "oracle", "--set", "environment.pass_env=JUDGE")
+    alone.run("run", "harbor", "--dataset", "t", "-o", "out", *flags, JUDGE=secret)
+
+    assert lines(alone.folder / "out/rollouts.jsonl")[0]["reward"] == 1
+    stored = (path.read_bytes() for path in alone.folder.rglob("*") if path.is_file())
+    assert not any(secret.encode() in data for data in stored)
+
+
 def test_a_passed_variable_reaches_the_sandbox_and_no_file(alone, model):
     secret = "s3cret-of-the-judge"
     write_task(

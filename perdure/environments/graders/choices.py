@@ -9,8 +9,8 @@ UNDECIDED = "?"
 """The words offer two options, or one's letter with another's text. No earlier answer stands."""
 
 DRESS = re.compile(
-    r"\\(?:boxed|fbox|text[a-z]*|math[a-z]+|boldsymbol|bm|mbox|emph|underline)\s*\{"
-    r"|\\(?:left|right|displaystyle|bf|rm|[Ll]arge)(?![a-zA-Z])|\\[()\[\]!]"
+    r"\\(?:boxed|fbox|text(?!color)[a-z]*|math[a-z]+|boldsymbol|bm|mbox|emph|underline)\s*\{"
+    r"|\\(?:text)?color\s*\{\w+\}|\\(?:left|right|displaystyle|bf|rm|[Ll]arge)(?![a-zA-Z])|\\[()\[\]!]"
     r"|<(?:b|i|u|em|strong)>|</\w+>|[{}$`]|(?<![^\W_])[*_]|[*_](?![^\W_])"
 )
 OTHER_SCRIPTS = dict(
@@ -18,15 +18,23 @@ OTHER_SCRIPTS = dict(
 )
 _SPACE = re.compile(r"\\[,;: ]|\\q?quad|\\\\|~|(?<=\})(?=\{)")
 _LEAD = re.compile(
-    r"^(?:(?:the \w+(?: \w+)?|it|answer) is\b:? ?|(?:(?:final|correct) )?answer ?: ?)?"
+    r"^(?:(?:[-+>]|#+) (?=\D))?"
+    r"(?:(?:the \w+(?: \w+)?|it|answer) is\b:? ?|(?:(?:final|correct) )?answer ?: ?)?"
     r"(?:(?:option|choice|letter) )?",
     re.IGNORECASE,
 )
 _LABEL = re.compile(r"[(\[<\"'\u201c]{0,2} ?([^\W\d_])(?![^\W_])( ?[)\]>\"\u201d]{1,2}|'(?=\W*$))?")
 _BREAK = re.compile(r"[:,;\u3002\u2013\u2014]| ?[.!](?: |$)| ?- | [:(\u2013\u2014]|[^\w+#%^=-]*$")
 _REASON = re.compile(
-    r"\b(?:because|since|as|not|unlike|rather than|is (?:the )?(?:correct|right|best))\b"
+    r"\b(?:because|since|as|not|unlike|rather than|is (?:the )?(?:correct|right|best))\b",
+    re.IGNORECASE,
 )
+_SECOND_THOUGHT = re.compile(
+    r"\b(?:no|wait|actually|sorry|instead|correct\w*|right|answer|choose|pick|guess|also|too|or"
+    r"|maybe|perhaps|possibl\w+|could|might|may|either|mean)\b",
+    re.IGNORECASE,
+)
+_QUANTITY = re.compile(r"(?<=\d) ?[A-Z]\b|\b[A-Z](?= ?=)")
 _OR = r"(?i:\b(?:or|maybe|perhaps|possibly)\b(?: (?:maybe|perhaps|possibly|option))*)"
 # As an article or a pronoun, A and I come before a word.
 _WORD = r"[AaIi](?: (?!(?:or|and|is|which|here|given|with|for)\b)[a-z]|['\u2019][a-z])"
@@ -115,7 +123,13 @@ class Options:
     def _offers_another(self, letter: str, rest: str) -> bool:
         # A reason may well name the wrong options, and so may the option's own text.
         claim, own = _REASON.split(rest)[0], re.findall(r"\w+", self.texts[letter])
-        mentioned = re.findall(rf"{_LETTER}(?!{_REMARK})", claim)
+        sentences = re.split(r"\. ", _QUANTITY.sub("", claim))
+        # A later sentence explains the choice, unless it takes it back or lists bare letters.
+        explains = [re.search("[a-z]{3}", s) and not _SECOND_THOUGHT.search(s) for s in sentences]
+        stated = [s for n, s in enumerate(sentences) if not (n and explains[n])]
+        mentioned = re.findall(rf"{_LETTER}(?!{_REMARK})", ". ".join(stated))
+        if re.search(r"\b(?:all|both) of the above\b", self.texts[letter], re.IGNORECASE):
+            mentioned = []
         beside = [k for k in mentioned if k.isupper() and k not in own]
         offered = re.findall(rf"(?:(?<!\b[A-Z] ){_OR}|^\W*?(?:[/,&]|and))\W*{_LETTER}", rest)
         if any(self._is_rival(other, letter) for other in beside + offered):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter
 from contextlib import suppress
 from fractions import Fraction
@@ -10,10 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, Json, field_validator, model_validator
 
-from perdure.environments.graders.grader import Grader, arguments_of, check_offered, said
+from perdure.environments.graders.grader import Grader, arguments_of, check_offered, offered, said
+from perdure.models.text_calls import text_call
 from perdure.types import Response, Verdict
-
-_CALL_AS_TEXT = re.compile(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
 
 
 class _Call(BaseModel):
@@ -73,7 +71,11 @@ class ExpectedCall(Grader):
             with suppress(ValueError):
                 made.append((call.name, arguments_of(call.arguments)))
         text = said(response)
-        spoke = bool(text.strip()) and not names and not _CALL_AS_TEXT.search(text)
+        spoke = (
+            bool(text.strip())
+            and not names
+            and not text_call(text, offered(row.responses_create_params))
+        )
         if row.calls:
             fits = [
                 {n for n, call in enumerate(made) if self._fits(wanted, *call)}

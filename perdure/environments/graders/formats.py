@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
         if kind == "str" and _NUMBER.fullmatch(text):
             return _Either((text, float(text)))
         old_flag = kind == "bool" and text.lower() not in _FLAGS
-        old_number = kind in ("int", "float") and re.search("[:_]", text)
+        old_number = kind in ("int", "float") and re.search("[:_]|^0[0-9]", text)
         return _Either((text, value)) if old_flag or old_number else value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -91,6 +91,13 @@ class _Typing:
         else:
             yield from self._single(node, shape)
 
+    def _is_nullable(self, schemas: list[Any]) -> bool:
+        """A schema that names no type allows null too, but only by saying nothing."""
+        return any(
+            any(map(shape.every, ("type", "enum", "const"))) and self.schema.holds(None, shape)
+            for shape in self.schema.shapes(schemas)
+        )
+
     def _xml_lists(self, node: Any, shape: Shape) -> Iterator[Any]:
         if isinstance(node, dict) and len(node) == 1:
             # The members' own tag may stand between a list and its members.
@@ -102,7 +109,8 @@ class _Typing:
     def _single(self, node: Any, shape: Shape) -> Iterator[Any]:
         if isinstance(node, dict):
             # TOML has no null but to leave the key out.
-            absent = dict.fromkeys(shape.names) if self.form == "toml" else {}
+            names = shape.names if self.form == "toml" else []
+            absent = {name: None for name in names if self._is_nullable(shape.of(name))}
             yield absent | {name: self.typed(v, shape.of(name)) for name, v in node.items()}
         elif self.form in ("xml", "csv"):
             yield from _from_text(node or "")
@@ -168,6 +176,8 @@ def _csv(text: str, schema: Schema) -> Any:
     ]
     if columns and not any(names & set(header) for names in columns):
         raise ValueError("Its first line names none of the columns.")
+    if not columns and (len(header) < 2 or any(re.search(r"[.!?]$", name) for name in header)):
+        raise ValueError("Its first line is prose, and no row of names.")
     if not lines and set(header) not in columns:
         raise ValueError("It has no rows, and its one line is not the header.")
     if len(set(header)) < len(header) or any(len(line) != len(header) for line in lines):

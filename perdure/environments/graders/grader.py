@@ -67,13 +67,17 @@ def arguments_of(text: str) -> Any:
     return strict_json(text.strip() or "{}")
 
 
-def check_offered(field: str, name: str, params: Any) -> None:
-    """A row that lists no functions may describe them in its prompt, so it passes."""
+def offered(params: Any) -> list[str]:
+    """The names of a row's tools, if all of them are functions."""
     tools = params.get("tools") if isinstance(params, Mapping) else None
     if not tools or not all(isinstance(t, Mapping) and t.get("type") == "function" for t in tools):
-        return
-    names = [str(tool.get("function", tool).get("name")) for tool in tools]
-    if name not in names:
+        return []
+    return [str(tool.get("function", tool).get("name")) for tool in tools]
+
+
+def check_offered(field: str, name: str, params: Any) -> None:
+    """A row that lists no functions may describe them in its prompt, so it passes."""
+    if (names := offered(params)) and name not in names:
         raise ValueError(
             f"{field}: the row does not offer the tool {name!r}. Add it to "
             f"responses_create_params.tools, or name one of {one_line(', '.join(names), 200)}"

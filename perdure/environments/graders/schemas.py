@@ -34,7 +34,7 @@ class Shape:
     def kinds(self) -> frozenset[str]:
         if not any(map(self.every, ("type", "enum", "const"))):
             # To the letter, a schema with properties and no type is also met by a sentence.
-            if self.every("properties"):
+            if self.every("properties") or self.every("required"):
                 return frozenset({"object"})
             if self.every("items"):
                 return frozenset({"array"})
@@ -187,6 +187,11 @@ def _mend(part: dict[str, Any]) -> None:
     if part.get("nullable") in (True, "true") and isinstance(kind := part.get("type"), str | list):
         kinds = [kind] if isinstance(kind, str) else kind
         part["type"] = kinds if "null" in kinds else [*kinds, "null"]
+    if part.get("nullable") in (True, "true"):
+        if isinstance(part.get("enum"), list) and None not in part["enum"]:
+            part["enum"].append(None)
+        if "$ref" in part and "anyOf" not in part:
+            part["anyOf"] = [{"$ref": part.pop("$ref")}, {"type": "null"}]
     if "properties" in part:
         # Schemas that went through XML have these garbled, and the rule stands in for both.
         if not isinstance(part.get("required", []), list):

@@ -18,7 +18,8 @@ _HEADING = re.compile(
     r"(?:.*[.!?,] )?\W*(?:(?:my|the|final|correct|corrected|revised) ?)*", re.IGNORECASE
 )
 _DRESS_OR_BRACKETS = re.compile(
-    rf"{DRESS.pattern}|(?<= is):|[(\[](?=\W{{0,2}}[A-Za-z]\W{{0,2}}[)\]])"
+    rf"{DRESS.pattern}|(?<= is):|(?<=:)\s+(?:[-+>]|#+)(?= \D)|"
+    r"[(\[](?=\W{0,2}[A-Za-z]\W{0,2}[)\]])"
 )
 _PIECES = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\((?:\?P<\w+>|\?)?|\)", re.DOTALL)
 # A model that is stuck repeats a phrase, or writes one line, until its tokens run out.

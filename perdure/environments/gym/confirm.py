@@ -7,9 +7,10 @@ So the session stands once a replay bears it out, and falls only if every replay
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from perdure.errors import LOST, Untrusted
+from perdure.errors import LOST, Spent, Untrusted
 from perdure.types import Verdict
 
 REPLAYS = 5
@@ -24,8 +25,16 @@ class Replay(NamedTuple):
     """None if the calls could not be played to the end once an output had differed."""
 
 
-async def confirmed(url: str, own: Verdict, replay: Callable[[], Awaitable[Replay]]) -> Verdict:
-    """Raises Untrusted if the agent was shown outputs that its calls do not produce."""
+async def confirmed(
+    url: str,
+    own: Verdict,
+    replay: Callable[[], Awaitable[Replay]],
+    verify_again: Callable[[], Awaitable[Verdict | None]],
+) -> Verdict:
+    """Raises Untrusted if the agent was shown outputs that its calls do not produce.
+
+    Chance must never replace a score, or the mean would move towards the usual verdict.
+    """
     replays: list[Replay] = []
     while len(replays) < REPLAYS:
         if replays and _steady_difference(replays):
@@ -39,7 +48,19 @@ async def confirmed(url: str, own: Verdict, replay: Callable[[], Awaitable[Repla
             f"The session on {url} lost its state unseen, as in a restart behind a proxy: at "
             f"{step}, {REPLAYS} replays all gave one output, and the agent was shown another.",
         )
-    return sorted((r.verdict for r in replays if r.verdict), key=_rank)[REPLAYS // 2]
+    # A session that has lost its state scores the same each time, and a random judge does not.
+    for _ in range(REPLAYS):
+        if (again := await verify_again()) and _rank(again) != _rank(own):
+            return own
+    alike = sorted((r.verdict for r in replays if r.verdict and not r.difference), key=_rank)
+    if len(alike) <= REPLAYS // 2:
+        raise Spent(
+            LOST,
+            f"The session on {url} scored less than {REPLAYS} replays of it, whose outputs are "
+            "random. That may be chance or a restart behind a proxy. Connect to it directly.",
+        )
+    usual = alike[len(alike) // 2]
+    return replace(usual, info=usual.info | {"scored_by_replay": True})
 
 
 def _steady_difference(replays: list[Replay]) -> str | None:

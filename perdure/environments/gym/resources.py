@@ -130,7 +130,7 @@ class GymResources:
         if state.sandbox_access or (state.calls and self._spec.recovery != "replay"):
             if not said_lately("unconfirmed"):
                 log.warning(_UNCONFIRMED, server=server.url)
-            return verdict
+            return replace(verdict, info=verdict.info | {"unconfirmed": True})
         if not held:
             raise _unvouched(server)
         # A server with few sandboxes to give could not begin the replay while this one is open.
@@ -138,7 +138,9 @@ class GymResources:
             await _close(server, session, held.line)
             server.release(held)
         held.calls = None
-        return await confirmed(server.url, verdict, partial(self._replay, session, held, response))
+        replay = partial(self._replay, session, held, response)
+        again = partial(self._verify_again, session, response)
+        return await confirmed(server.url, verdict, replay, again)
 
     async def close(self, session: Session) -> None:
         server, held = self._server(session), self._held(session)
@@ -196,6 +198,15 @@ class GymResources:
         else:
             answer = await self._server(session).send("verify", body, state.cookies)
         return wire.verdict(session, answer.url, answer.body("verifier_error"))
+
+    async def _verify_again(self, session: Session, response: Response) -> Verdict | None:
+        """None if the server will not, as the session has been closed."""
+        if not (state := State(**session.state)).profile.stepwise:
+            with suppress(Fault):
+                body = wire.verify_request(session, response)
+                answer = await self._server(session).send("verify", body, state.cookies)
+                return wire.verdict(session, answer.url, answer.body("verifier_error"))
+        return None
 
     async def _replay(self, session: Session, held: Held, response: Response) -> Replay:
         """Play the calls of `held` in a new session, and score that."""

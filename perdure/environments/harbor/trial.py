@@ -28,7 +28,8 @@ def passed_variables(recipe: Recipe) -> dict[str, str]:
 def hidden(text: str, variables: dict[str, str]) -> str:
     """Without any key, be it in a variable that the sandbox was given or in another."""
     for name, value in variables.items():
-        text = text.replace(value, f"[{name}]") if keys.is_key(value) else text
+        if keys.is_key(value, surely=keys.marks_a_secret(name)):
+            text = text.replace(value, f"[{name}]")
     return redact(text)
 
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import starmap
 from pathlib import PurePosixPath
+from tarfile import TarInfo
 
+from perdure import keys
 from perdure.environments.harbor import artifacts, damage, rewards
 from perdure.environments.harbor.config import Artifact
 from perdure.environments.harbor.strict import fill_env
@@ -53,8 +56,17 @@ async def _stop_the_agent(trial: Trial) -> None:
 async def _separately(trial: Trial, spec: Spec, *, wrecked: bool) -> Logged:
     """The artifacts go to the journal first, so the two sandboxes never need room at once."""
     files, name = trial.session.files, trial.secret(f"artifacts of {trial.sandbox.id}")
+    # The journal gets a mark in place of each key that the sandbox was given.
+    marks = {
+        value.encode(): f"[{trial.secret(variable)}]".encode()
+        for variable, value in trial.variables.items()
+        if keys.is_key(value, surely=keys.marks_a_secret(variable))
+    }
     if (saved := await files.recall(name)) is None:
-        saved = await files.remember(name, await _collect(trial, wrecked=wrecked))
+        members = await _collect(trial, wrecked=wrecked)
+        saved = await files.remember(name, await asyncio.to_thread(_swapped, members, marks))
+    if unmarked := {mark: key for key, mark in marks.items()}:
+        saved = await asyncio.to_thread(_swapped, archives.members(saved), unmarked)
     with suppress(Transient):  # Closing tries again, and reports it.
         await trial.provider.remove(trial.sandbox.id)
     workdir = (trial.config.verifier.environment or trial.config.environment).workdir
@@ -68,8 +80,8 @@ async def _separately(trial: Trial, spec: Spec, *, wrecked: bool) -> Logged:
         raise Transient(ERROR, str(gone)) from None
 
 
-async def _collect(trial: Trial, *, wrecked: bool) -> bytes:
-    """One archive, with each artifact at its own path."""
+async def _collect(trial: Trial, *, wrecked: bool) -> list[archives.Member]:
+    """Each artifact, at its own path."""
     members: list[archives.Member] = []
     workdir = trial.config.environment.workdir
     with _as_far_as_it_goes(wrecked=wrecked):
@@ -79,7 +91,19 @@ async def _collect(trial: Trial, *, wrecked: bool) -> bytes:
             path, archive = await artifacts.fetch(trial.sandbox, artifact, workdir)
             place = path.relative_to("/")
             members += await asyncio.to_thread(artifacts.moved, path, archive, place)
-    return await asyncio.to_thread(archives.joined, members)
+    return members
+
+
+def _swapped(members: Iterable[archives.Member], swaps: dict[bytes, bytes]) -> bytes:
+    """One archive of the files, with those replacements made in each."""
+
+    def swap(info: TarInfo, content: bytes) -> archives.Member:
+        for old, new in swaps.items():
+            content = content.replace(old, new)
+        info.size = len(content)
+        return info, content
+
+    return archives.joined(starmap(swap, members))
 
 
 @contextmanager

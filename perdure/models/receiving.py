@@ -1,0 +1,60 @@
+"""From the bytes that a model server sends, streamed or not, to an answer."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+
+import httpx
+
+from perdure.errors import Permanent, Transient
+from perdure.models.faults import classify
+from perdure.models.streams import events
+from perdure.models.wire import Answer, Api
+from perdure.text import one_line, parse_json, redact, well_formed
+
+MAX_REPLY = 64 * 1024 * 1024
+MAX_STREAM = 4 * MAX_REPLY
+
+
+def is_stream(response: httpx.Response) -> bool:
+    return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
+
+
+async def read_body(response: httpx.Response, api: Api | None) -> str:
+    if not (api and is_stream(response)):
+        chunks = [chunk async for chunk in _up_to(MAX_REPLY, response)]
+        return b"".join(chunks).decode("utf-8-sig", "replace")
+    try:
+        body = await api.assemble(events(_up_to(MAX_STREAM, response)))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"{response.url} sent a stream that cannot be read ({error_name(error)})."
+        raise Transient("model_bad_reply", cause) from None
+    # A character may have been split between two events.
+    return well_formed(json.dumps(body, ensure_ascii=False))
+
+
+async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
+    size = 0
+    async for chunk in response.aiter_bytes():
+        if (size := size + len(chunk)) > most:
+            raise Permanent(
+                "model_bad_reply", f"{response.url} sent over {most >> 20} MiB, the limit."
+            )
+        yield chunk
+
+
+def decoded(api: Api, url: str, text: str, label: str) -> Answer:
+    try:
+        body = parse_json(text)
+        # Some gateways send an error with status 200, and a stream has no other way to.
+        if body.get("error") and not body.get("choices"):
+            raise classify(url, None, json.dumps({"error": body["error"]}), None)
+        return api.decode(body, label)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        sent = one_line(redact(text[:4000]), 300)
+        cause = f"{url} sent no usable reply ({error_name(error)}): {sent}"
+        raise Transient("model_bad_reply", cause) from None
+
+
+def error_name(error: Exception) -> str:
+    return one_line(re.sub(" ssl:(<.*?>|\\w+)", "", f"{type(error).__name__}: {error}"), 200)

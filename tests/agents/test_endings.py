@@ -1,0 +1,46 @@
+"""What the agents that do not simply stop make of a reply that is not whole."""
+
+import pytest
+
+from perdure.agents import prompts
+from perdure.agents.mini_swe import MiniSweAgent
+from perdure.agents.stepwise import StepwiseAgent
+from perdure.journal.episode import Episode
+from perdure.models import chat
+from perdure.recipe.agent import AgentSpec
+from perdure.recipe.schema import ModelSpec
+from perdure.types import EpisodeId
+from tests.support.model import calls, says
+
+CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")
+
+
+def move(agent, body):
+    answer = chat.decode(body, "1")
+    return agent.read(
+        Episode(EpisodeId("run", 0, 0), agent={"errors": 0}), answer.items, answer.reply
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "steps", "ending"),
+    [
+        (says("half", "length"), 1, None),
+        (CUT_CALL, 0, "max_output_tokens"),
+        (says("", "content_filter"), 0, "content_filter"),
+    ],
+)
+def test_a_gymnasium_server_is_sent_no_half_call_or_filtered_reply(body, steps, ending):
+    made = move(StepwiseAgent(AgentSpec(), ModelSpec()), body)
+
+    assert (len(made.calls), made.termination) == (steps, ending)
+
+
+@pytest.mark.parametrize(
+    ("body", "ending"), [(CUT_CALL, None), (says(None, refusal="No."), "refusal")]
+)
+def test_mini_swe_runs_no_half_command(body, ending):
+    spec = AgentSpec(type="mini-swe")
+    made = move(MiniSweAgent(spec, prompts.load(spec).fields), body)
+
+    assert (made.calls, made.termination) == ((), ending)

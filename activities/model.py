@@ -24,8 +24,6 @@ from perdure.recipe.desktop import DESKTOP
 from perdure.text import parse_json
 from perdure.types import Json
 
-_HUNG = 600
-"""Seconds without any answer after which a server that used to answer is taken to have hung."""
 _ABOUT_ARGUMENTS = {
     "model_rejected": re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE),
     # A 5xx is usually a passing fault, so it has to be plainer about the cause.
@@ -59,9 +57,15 @@ class ModelStep:
         await server.check()
         if budget.limit == "model":
             server.check_silence(budget.seconds / 2, "Calls are reaching limits.model.")
-        too_long = _HUNG if context.episode.turns or context.step.call else budget.seconds / 2
+        if budget.limit != "agent":
+            return
+        model = context.plan.recipe.model
+        first = not (context.episode.turns or context.step.call)
+        name = model.name or next(iter(server.models), None)
         # It may have been a long sample after all, so it is not drawn again unasked.
-        if budget.limit == "agent" and server.silence() >= too_long:
+        if (first and server.silence() >= budget.seconds / 2) or await self._auditor.has_hung(
+            APIS[model.api], name
+        ):
             cause = f"limits.agent ran out while {server.url} was answering no call at all."
             raise Permanent("model_timeout", cause)
 

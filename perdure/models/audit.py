@@ -25,6 +25,7 @@ _SHORTEST_TEMPLATE = 16
 """A smaller count of prompt tokens is taken for a made-up one."""
 _WAIT, _LULL = 60, 2
 """Other episodes' calls are awaited for so many seconds, or until none has been made for these."""
+_LONG_CALL = 30
 _PROBE_WAITS = (0, 0.5, 2, 8)
 _PING = {
     "type": "function",
@@ -83,6 +84,16 @@ class Auditor:
         # A router's providers each count in their own way.
         if now < (least * 0.75 if "provider" in answer.reply.raw else least):
             raise Truncated(self._server.url, f"it counted {was} tokens, and now {now} for more")
+
+    async def has_hung(self, api: Api, model: str | None) -> bool:
+        """A long sample and a hung server look alike, until the server is asked for a short one."""
+        if self._server.quiet_for() < _LONG_CALL:
+            return False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT):
+                await self._probe(api, {"model": model} if model else {}, [], 16)
+                return False
+        return True
 
     def _check_token_ids(self, body: Json, answer: Answer) -> None:
         if not body.get("return_token_ids"):

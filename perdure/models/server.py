@@ -83,6 +83,10 @@ class ModelServer:
         since = next(iter(self._waiting.values())) if len(self._waiting) > 1 else math.inf
         return time.monotonic() - since
 
+    def quiet_for(self) -> float:
+        """Seconds since a call was last answered, or since the first of those in flight began."""
+        return time.monotonic() - self._quiet_since
+
     def check_silence(self, at_least: float, sign: str, retry_after: float | None = None) -> None:
         """Raise Unavailable if the server serves nobody. Not for ever: it may be their requests."""
         if at_least <= (silent := self.silence()) < _PATIENCE:
@@ -93,7 +97,7 @@ class ModelServer:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
         down_since = None
         while True:
-            quiet = bool(self.calls) and time.monotonic() - self._quiet_since > _QUIET
+            quiet = bool(self.calls) and self.quiet_for() > _QUIET
             if quiet or down_since or not self.up.is_set():
                 try:
                     await self.check()

@@ -96,6 +96,18 @@ async def test_a_server_that_never_answers_is_not_scored_as_the_agents_time_limi
     assert [outcome.kind async for outcome in run] == ["model_timeout"] * 3
 
 
+@pytest.mark.parametrize(("hung", "ending"), [(True, "model_timeout"), (False, "agent_time_limit")])
+async def test_a_server_that_hangs_later_is_told_from_a_long_sample(
+    client, model, monkeypatch, hung, ending
+):
+    monkeypatch.setattr("perdure.models.audit._LONG_CALL", 0)
+    monkeypatch.setattr("perdure.models.audit._WAIT", 1 if hung else 60)
+    model.script = lambda r: stall_after(0 if hung and len(model.requests) > 1 else 1)(r)
+    outcome = await client.episode({"environment": "counter", "limits": {"agent": 3}}, task(1))
+
+    assert outcome.termination == ending
+
+
 async def test_a_call_that_alone_never_returns_fails_in_the_end(client, model):
     model.script = stall_after(0)
     outcome = await client.episode({"environment": "counter", "limits": {"model": 0.3}}, task(1))

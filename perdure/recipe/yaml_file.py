@@ -58,6 +58,8 @@ def parse_yaml(text: str, name: str, key: str = "") -> tuple[Any, dict[str, int]
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         cure = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if error.problem_mark and text[: error.problem_mark.index].endswith("$"):
+            cure = ' Inside braces or brackets, put "${NAME}" in quotes.'
         raise BadInput(f"{name}, line {line}: {problem}.{cure}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{name} is not YAML: {' '.join(str(error).split())}.") from None

@@ -32,6 +32,7 @@ def checked(*settings):
         (f"environment.fields.api_key={KEY}", "read the variable"),
         (f"agent.command=[a, --key, sk-proj-{KEY}]", "${NAME} in agent.env"),
         (f"agent.env.DB=postgres://a:{KEY}@db/x", "Write ${DB}"),
+        ("agent.env={A: ${GATE}}", 'put "${NAME}" in quotes'),
         (f"agent.env=[{KEY}]", "should be a valid dictionary"),
     ],
 )

@@ -52,6 +52,8 @@ def test_failed_and_masked_episodes_are_counted_beside_the_mean():
         "restarts": 0,
         "rebuilds": 0,
         "tool_errors": {},
+        "scored_by_replay": 0,
+        "unconfirmed": 0,
         "no_answer": 0,
         "terminations": {"completed": 8},
         "failures": {"boom": 1},
@@ -71,6 +73,15 @@ def test_pass_at_k_counts_a_failure_as_a_miss_and_a_masked_episode_not_at_all():
 
 def test_a_failure_cannot_lift_a_mean_of_negative_rewards():
     assert summary(state_of([-1], [-4], [FAILED]))["mean_reward_with_failures"] == -3
+
+
+def test_scores_that_a_replay_replaced_or_could_not_check_are_counted():
+    marked = [
+        {"reward": 1, "numbers": {mark: True}} for mark in ("scored_by_replay", "unconfirmed")
+    ]
+    said = "\n".join(summary_lines(state_of(marked)))
+
+    assert "by replay    1 score," in said and "unconfirmed  1 score " in said
 
 
 def test_one_value_has_no_standard_deviation():

@@ -7,33 +7,33 @@ from functools import partial
 
 from temporalio import activity
 
-from perdure.activities.host import THIS_HOST
+from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
-from perdure.agents.detached import AGENT_LOST, NOT_STARTED, Exit
+from perdure.agents.external import AGENT_LOST, NOT_STARTED, Exit
+from perdure.agents.gateway.gateway import Gateway
+from perdure.agents.gateway.session import GatewaySession
+from perdure.core.errors import LOST, Fault, Permanent, Transient
+from perdure.core.types import EpisodeId
 from perdure.environments.catalog import Catalog
-from perdure.errors import LOST, Fault, Permanent, Transient
-from perdure.gateway.desk import Desk
-from perdure.gateway.gateway import Gateway
 from perdure.journal.record import Record
-from perdure.messages import MACHINE_QUEUE, Progress, Step
 from perdure.sandboxes.pools import this_machine
-from perdure.types import EpisodeId
+from perdure.workflows.messages import MACHINE_QUEUE, Progress, Step
 
 _QUIET = 120
 """Seconds after which a step ends with no news, so that a crash cannot lose the agent's time."""
 
 
-class DetachedSteps(EnvironmentSteps):
+class ExternalAgentSteps(EnvironmentSteps):
     def __init__(self, catalog: Catalog, gateway: Gateway) -> None:
         super().__init__(gateway.journal, catalog)
         self._gateway = gateway
 
     @activity.defn(name="activate")
     async def activate(self, step: Step) -> Progress:
-        excused = partial(self._gateway.waited, EpisodeId.parse(step.episode))
+        waited = partial(self._gateway.waited, EpisodeId.parse(step.episode))
         return await perform(
-            self.journal, step, self._activate, self._rule_out_a_fault, self.note_a_loss, excused
+            self.journal, step, self._activate, self._rule_out_a_fault, self.record_loss, waited
         )
 
     async def open(self, context: Context) -> Record:
@@ -106,17 +106,17 @@ class DetachedSteps(EnvironmentSteps):
 
 
 def _here(context: Context) -> tuple[str, ...]:
-    return () if context.plan.queues.private else (THIS_HOST, MACHINE_QUEUE + this_machine())
+    return () if context.plan.queues.private else (WORKER_QUEUE, MACHINE_QUEUE + this_machine())
 
 
-def _raise_its_fault(desk: Desk, said: str) -> None:
+def _raise_its_fault(desk: GatewaySession, said: str) -> None:
     if isinstance(desk.fault, Permanent):
         raise desk.fault
     if desk.fault:
         raise Transient(AGENT_LOST, f"It stopped after a fault: {desk.fault} {said}")
 
 
-async def _ending(exit: Exit, desk: Desk) -> str:
+async def _ending(exit: Exit, desk: GatewaySession) -> str:
     """Raises a fault unless the agent's end was of its own making."""
     _raise_its_fault(desk, exit.said)
     if exit.killed:

@@ -2,19 +2,19 @@
 
 from temporalio import activity
 
-from perdure.activities.activate import DetachedSteps
+from perdure.activities.activate import ExternalAgentSteps
 from perdure.activities.perform import Context, perform
 from perdure.journal.record import Record
-from perdure.messages import Progress, Step
+from perdure.workflows.messages import Progress, Step
 
 
 class AgentSteps:
-    def __init__(self, detached: DetachedSteps) -> None:
+    def __init__(self, detached: ExternalAgentSteps) -> None:
         self.journal, self._detached = detached.journal, detached
 
     @activity.defn(name="open_agent")
     async def open(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._open, on_fault=self._detached.note_a_loss)
+        return await perform(self.journal, step, self._open, on_fault=self._detached.record_loss)
 
     @activity.defn(name="close_agent")
     async def close(self, step: Step) -> Progress:

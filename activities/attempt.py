@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from perdure import telemetry
-from perdure.activities.host import THIS_HOST
-from perdure.errors import Fault, Permanent, Spent, Transient, Unavailable
+from perdure.activities.host import WORKER_QUEUE
+from perdure.core import telemetry
+from perdure.core.errors import Exhausted, Fault, Permanent, Transient, Unavailable
+from perdure.core.log import log, said_lately
+from perdure.core.text import printable, redact, shorten
+from perdure.core.types import Failure
 from perdure.journal.files import digest_of
-from perdure.log import log, said_lately
-from perdure.messages import Setbacks, Step
-from perdure.text import printable, redact, shorten
-from perdure.types import Failure
+from perdure.workflows.messages import RetryCounts, Step
 
 T = TypeVar("T")
 MAX_LOST = 20
@@ -57,9 +57,9 @@ def worker_is_stopping() -> bool:
 class Attempt:
     """Counts earlier faults and waits in heartbeat details, which outlive an attempt."""
 
-    def __init__(self, step: Step, excused: Callable[[], float] = float) -> None:
+    def __init__(self, step: Step, waited: Callable[[], float] = float) -> None:
         """`excused` is a clock that runs while the step waits for what is timed elsewhere."""
-        self._excused = excused
+        self._waited = waited
         info = activity.info()
         earlier = info.heartbeat_details[0] if info.heartbeat_details else vars(step.setbacks)
         self._step = step
@@ -85,7 +85,7 @@ class Attempt:
     @property
     def left_to_queue(self) -> bool:
         """A local step lands wherever its workflow is: on a draining worker, or the wrong one."""
-        elsewhere = self._step.host not in (None, THIS_HOST)
+        elsewhere = self._step.host not in (None, WORKER_QUEUE)
         return self.local and (self._step.taken_over or elsewhere or activity.is_worker_shutdown())
 
     async def timed(self, work: Callable[[], Coroutine[Any, Any, T]], patience: float) -> T:
@@ -117,15 +117,15 @@ class Attempt:
             task.cancel()
 
     async def _wait(self, task: asyncio.Task[Any], seconds: float) -> None:
-        began, excused = time.monotonic(), self._excused()
+        began, waited = time.monotonic(), self._waited()
         await asyncio.wait([task], timeout=max(seconds, 0.01))
-        own = time.monotonic() - began - max(self._excused() - excused, 0)
+        own = time.monotonic() - began - max(self._waited() - waited, 0)
         # A far longer gap means that the process was frozen, which is not the episode's time.
         self.seconds += min(max(own, 0), seconds + 2)
 
     def final(self, fault: Fault) -> bool:
         spent = isinstance(fault, Transient) and self._faults + 1 >= self._step.tries
-        return spent or isinstance(fault, Permanent | Spent)
+        return spent or isinstance(fault, Permanent | Exhausted)
 
     def failure(self, fault: Fault) -> Failure:
         return Failure(
@@ -155,7 +155,7 @@ class Attempt:
             self._alike, self._last = self.in_a_row(fault), _sort(fault)
         self.count(wait=waiting)
         delay = timedelta(seconds=fault.retry_after) if fault.retry_after else None
-        setbacks = Setbacks(faults=self._faults, waits=self._waits)
+        setbacks = RetryCounts(faults=self._faults, waits=self._waits)
         return ApplicationError(failure.cause, setbacks, type=failure.kind, next_retry_delay=delay)
 
     def count(self, *, wait: bool) -> None:

@@ -11,15 +11,15 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities.causes import spelt_out
-from perdure.activities.follow import call_id, start_of
+from perdure.activities.dispatcher.supervisor import call_id, start_of
 from perdure.activities.progress import progress_of
-from perdure.errors import Permanent, Spent
+from perdure.activities.rpc import report_wait
+from perdure.core.errors import Exhausted, Permanent
+from perdure.core.types import EpisodeId, Failure
 from perdure.journal.episode import Episode
-from perdure.journal.journal import Journal, patiently
+from perdure.journal.journal import Journal, retry_io
 from perdure.journal.record import Record
-from perdure.messages import CALL_WORKFLOW, Call
-from perdure.rpc import report_wait
-from perdure.types import EpisodeId, Failure
+from perdure.workflows.messages import CALL_WORKFLOW, Call
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,10 @@ class CallWorkflows:
         except WorkflowFailureError as failed:
             cause = failed.cause.cause if isinstance(failed.cause, ActivityError) else failed.cause
             if not (isinstance(cause, ApplicationError) and cause.details):
-                raise Spent("model_error", f"The call was stopped in Temporal: {cause}") from None
+                raise Exhausted(
+                    "model_error", f"The call was stopped in Temporal: {cause}"
+                ) from None
             failure = Failure.model_validate(cause.details[0])
             files = self.journal.files(call.id.run)
-            said = await patiently(lambda: spelt_out(files, failure.cause))
-            raise (Permanent if failure.permanent else Spent)(failure.kind, said) from None
+            said = await retry_io(lambda: spelt_out(files, failure.cause))
+            raise (Permanent if failure.permanent else Exhausted)(failure.kind, said) from None

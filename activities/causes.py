@@ -4,10 +4,10 @@ import re
 
 from cachetools import TTLCache
 
-from perdure.errors import DamagedJournal
+from perdure.core.errors import DamagedJournal
+from perdure.core.types import Failure
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files, digest_of
-from perdure.types import Failure
 
 OWN_WORDS = ("journal_unavailable", DamagedJournal.KIND, "wrong_worker")
 """These tell only of files and workers, and arise just when the journal is no place for them."""

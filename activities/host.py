@@ -2,5 +2,5 @@
 
 import secrets
 
-THIS_HOST = f"perdure-host-{secrets.token_hex(6)}"
+WORKER_QUEUE = f"perdure-host-{secrets.token_hex(6)}"
 """This process's own, which ends with it."""

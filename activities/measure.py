@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager
 
 from temporalio import activity
 
-from perdure import telemetry
-from perdure.activities.host import THIS_HOST
+from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.progress import progress_of
+from perdure.core import telemetry
 from perdure.journal.episode import Episode
 from perdure.journal.record import Record
 
@@ -14,7 +14,7 @@ from perdure.journal.record import Record
 def occupying_a_slot() -> AbstractContextManager[None]:
     info = activity.info()
     waited = info.started_time - info.current_attempt_scheduled_time
-    queue = "perdure-episodes" if info.task_queue == THIS_HOST else info.task_queue
+    queue = "perdure-episodes" if info.task_queue == WORKER_QUEUE else info.task_queue
     telemetry.QUEUE_WAIT.labels(queue).observe(max(waited.total_seconds(), 0))
     return telemetry.SLOTS_IN_USE.labels(queue).track_inprogress()
 

@@ -8,21 +8,21 @@ from temporalio import activity
 
 from perdure.activities.perform import Context, Paused, perform
 from perdure.agents.agent import Shortens
-from perdure.errors import Fault, Permanent
-from perdure.gateway import calls, relay, transcript
+from perdure.agents.gateway import calls, relay, transcript
+from perdure.core.errors import Fault, Permanent
+from perdure.core.text import parse_json
+from perdure.core.types import Json
+from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal import images
 from perdure.journal.journal import Journal
 from perdure.journal.record import Record
 from perdure.journal.run import REFUSED
-from perdure.messages import Progress, Step
 from perdure.models.audit import Auditor, Truncated
 from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE
 from perdure.models.request import APIS, body_for, seeded
 from perdure.models.server import ModelServer
-from perdure.models.wire import Answer, Api
-from perdure.recipe.desktop import DESKTOP
-from perdure.text import parse_json
-from perdure.types import Json
+from perdure.models.wire import Answer, ModelApi
+from perdure.workflows.messages import Progress, Step
 
 _ABOUT_ARGUMENTS = {
     "model_rejected": re.compile("argument|json|pars|expecting|unterminated", re.IGNORECASE),
@@ -114,7 +114,7 @@ class ModelStep:
             raise
         return context.record(items=answer.items, reply=answer.reply)
 
-    async def _complete(self, context: Context, api: Api, body: Json, turn: int) -> Answer:
+    async def _complete(self, context: Context, api: ModelApi, body: Json, turn: int) -> Answer:
         id, model = context.episode.id, context.plan.recipe.model
         body = seeded(body, _repeat(context))
         # Another worker may have made its earlier calls. A fork's were perhaps another server's.

@@ -5,7 +5,7 @@ from temporalio import activity
 from perdure.activities.perform import Context, perform
 from perdure.journal.journal import Journal
 from perdure.journal.record import Record
-from perdure.messages import Progress, Step
+from perdure.workflows.messages import Progress, Step
 
 
 class OutcomeStep:

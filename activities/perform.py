@@ -13,28 +13,28 @@ from cachetools import TTLCache
 from structlog.contextvars import bound_contextvars
 from temporalio.exceptions import ApplicationError
 
-from perdure import keys, telemetry
 from perdure.activities import causes
 from perdure.activities.attempt import Attempt, OutOfTime, heartbeat, worker_is_stopping
 from perdure.activities.measure import count_step, occupying_a_slot
 from perdure.activities.progress import excerpt, progress_of
-from perdure.agents.agent import Agent
+from perdure.agents.agent import StepAgent
 from perdure.agents.choose import agent_for
-from perdure.environments.resources import Session, session_of
-from perdure.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
+from perdure.core import keys, telemetry
+from perdure.core.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
+from perdure.core.log import log
+from perdure.core.text import redact
+from perdure.core.types import EpisodeId, Failure, Json
+from perdure.environments.backend import Session, session_of
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files
 from perdure.journal.journal import Journal
 from perdure.journal.keyless import keyless
 from perdure.journal.plan import Plan, Row
 from perdure.journal.record import OUT_OF_TIME, Record
-from perdure.log import log
-from perdure.messages import Progress, Setbacks, Step, closing_due
 from perdure.recipe import secrets
 from perdure.recipe.schema import Recipe
 from perdure.recipe.variables import variable
-from perdure.text import redact
-from perdure.types import EpisodeId, Failure, Json
+from perdure.workflows.messages import Progress, RetryCounts, Step, closing_due
 
 # A full disk stops Temporal too, so an attempt that holds finished work may be given up for lost.
 _unwritten: TTLCache[tuple[EpisodeId, str, str], Record] = TTLCache(10_000, ttl=3600)
@@ -65,7 +65,7 @@ class Context:
         return self.stored.fields
 
     @property
-    def agent(self) -> Agent:
+    def agent(self) -> StepAgent:
         return agent_for(self.plan, self.episode)
 
     @property
@@ -90,13 +90,13 @@ async def perform(
     work: Work,
     on_timeout: OnTimeout | None = None,
     on_fault: OnFault | None = None,
-    excused: Callable[[], float] = float,
+    waited: Callable[[], float] = float,
 ) -> Progress:
     """`on_timeout` may raise a fault that better explains why the time ran out.
 
     `on_fault` may give a record to write in place of another attempt.
     """
-    id, attempt = EpisodeId.parse(step.episode), Attempt(step, excused)
+    id, attempt = EpisodeId.parse(step.episode), Attempt(step, waited)
     files = journal.files(id.run)
     with bound_contextvars(run=id.run, episode=step.episode, step=step.name), occupying_a_slot():
         try:
@@ -125,7 +125,7 @@ async def perform(
         except Exception as error:
             raise await _reported(attempt, files, _as_fault(error)) from None
         if _still_to_do(step, episode):
-            setbacks = Setbacks(unheard=step.taken_over)
+            setbacks = RetryCounts(unheard=step.taken_over)
             raise ApplicationError("Left to the queue.", setbacks, type="left_to_queue")
         if episode.last and log.isEnabledFor(logging.INFO):
             log.info("step done", seconds=round(attempt.seconds, 3), preview=excerpt(episode.last))
@@ -137,7 +137,7 @@ async def _read(
 ) -> Episode:
     episode = await journal.episode(id, step.call)
     try:
-        journal.vouch(episode, step.position, step.digest)
+        journal.check_position(episode, step.position, step.digest)
     except MissingRecord as missing:
         # An episode that is being closed must end, even if the record is gone for good.
         if plan.queues.private or step.failure or attempt.retries >= MAX_MISSES:

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 
 from perdure.activities.causes import without_cause
-from perdure.items import reasoning_of, text_of
+from perdure.core.items import reasoning_of, text_of
+from perdure.core.text import count, one_line, redact
+from perdure.core.types import Json
 from perdure.journal.episode import Episode
 from perdure.journal.record import Record
-from perdure.messages import Progress
-from perdure.text import count, one_line, redact
-from perdure.types import Json
+from perdure.workflows.messages import Progress
 
 # The UI reads labels as Markdown, so a tool's name goes in one only if it has this form.
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,40}(_[A-Za-z0-9-]{1,40}){0,8}")

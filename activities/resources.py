@@ -5,24 +5,24 @@ from typing import Any
 
 from temporalio import activity
 
-from perdure.activities.host import THIS_HOST
+from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.perform import Context, perform
 from perdure.agents.choose import harness_for
-from perdure.agents.detached import AGENT_LOST, Harness
+from perdure.agents.external import AGENT_LOST, ExternalAgent
 from perdure.agents.finishing import has_finished
+from perdure.core.errors import LOST, Exhausted, Fault, NotSent, Transient
+from perdure.core.items import user_message
+from perdure.core.log import log
+from perdure.core.text import one_line, redact
 from perdure.environments import recovery
+from perdure.environments.backend import EnvironmentBackend, ToolResult
 from perdure.environments.catalog import Catalog
 from perdure.environments.replay import Diverged, replay
-from perdure.environments.resources import Observed, Resources
-from perdure.errors import LOST, Fault, Spent, Transient, Untrusted
-from perdure.items import user_message
 from perdure.journal.delta import diff
 from perdure.journal.journal import Journal
 from perdure.journal.record import Loss, Record
-from perdure.log import log
-from perdure.messages import MACHINE_QUEUE, Progress, Step
-from perdure.rows import params_of
-from perdure.text import one_line, redact
+from perdure.recipe.rows import params_of
+from perdure.workflows.messages import MACHINE_QUEUE, Progress, Step
 
 _EARLIER_SEED = "whatever an earlier attempt at the seed made"
 
@@ -33,13 +33,13 @@ class EnvironmentSteps:
     def __init__(self, journal: Journal, catalog: Catalog) -> None:
         self.journal, self._catalog = journal, catalog
 
-    def resources(self, context: Context) -> Resources:
+    def resources(self, context: Context) -> EnvironmentBackend:
         return self._catalog.resources(context.plan)
 
-    def harness(self, context: Context) -> Harness:
+    def harness(self, context: Context) -> ExternalAgent:
         return harness_for(context.plan, context.episode, context.session, self._catalog)
 
-    def note_a_loss(self, context: Context, fault: Fault) -> Record | None:
+    def record_loss(self, context: Context, fault: Fault) -> Record | None:
         """A step is never tried again on a session that its last try may have changed."""
         step, episode = context.step, context.episode
         if not isinstance(fault, Transient):
@@ -47,9 +47,9 @@ class EnvironmentSteps:
         if step.name in ("open_agent", "activate"):
             if fault.kind not in (AGENT_LOST, LOST):
                 return None
-        elif not self.resources(context).in_doubt(context.session, step.name, fault):
+        elif not self.resources(context).state_lost(context.session, step.name, fault):
             return None
-        sent = step.name == "tool" and (context.maybe_repeat or not isinstance(fault, Untrusted))
+        sent = step.name == "tool" and (context.maybe_repeat or not isinstance(fault, NotSent))
         recovery.check_tries(episode, fault, step.tries)
         spec, finished = context.plan.recipe.environment, has_finished(episode)
         loss = recovery.loss_of(spec, episode, step.name, fault, sent=sent, finished=finished)
@@ -114,7 +114,7 @@ class ResourceSteps(EnvironmentSteps):
         try:
             return await self._replayed(context)
         except Diverged as what:
-            raise Spent("not_restored", f"Its environment cannot be restored. {what}") from None
+            raise Exhausted("not_restored", f"Its environment cannot be restored. {what}") from None
 
     async def _replayed(self, context: Context, rebuilt: bool = False) -> Record:
         """An episode that is graded again is expected to meet a changed environment."""
@@ -126,7 +126,7 @@ class ResourceSteps(EnvironmentSteps):
             context, seen, environment=delta, rebuilt=rebuilt, difference=found
         )
 
-    async def _seeded(self, context: Context, seen: Observed, **fields: Any) -> Record:
+    async def _seeded(self, context: Context, seen: ToolResult, **fields: Any) -> Record:
         resources = self.resources(context)
         await self._close_if_late(context, seen)
         cure = "" if resources.tied or seen.machine else ": name it after self.episode_id"
@@ -136,7 +136,7 @@ class ResourceSteps(EnvironmentSteps):
         stray = seen.unlabelled and context.maybe_repeat and (shared or not machine)
         return context.record(
             stepwise=seen.stepwise,
-            host=(THIS_HOST if resources.tied else machine) if shared else None,
+            host=(WORKER_QUEUE if resources.tied else machine) if shared else None,
             agent_limit=seen.agent_limit,
             left_open=_EARLIER_SEED + cure if stray else None,
             **fields,
@@ -150,7 +150,7 @@ class ResourceSteps(EnvironmentSteps):
             return f"a session that was given up: {one_line(redact(str(fault)), 500)}"
         return None
 
-    async def _close_if_late(self, context: Context, seen: Observed) -> None:
+    async def _close_if_late(self, context: Context, seen: ToolResult) -> None:
         """A worker that was frozen may finish a seed after others have closed the episode."""
         if self.resources(context).survives_close:
             return

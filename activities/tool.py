@@ -7,16 +7,16 @@ from temporalio import activity
 from perdure.activities.attempt import Attempt
 from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
+from perdure.core.errors import LOST, Fault, Permanent
+from perdure.core.text import one_line
+from perdure.environments.backend import TIMEOUT, ToolResult, failed
 from perdure.environments.bad_values import BadValue
-from perdure.environments.harbor.resources import stopped
-from perdure.environments.harbor.task import HARBOR
-from perdure.environments.resources import TIMEOUT, Observed, failed
-from perdure.errors import LOST, Fault, Permanent
+from perdure.integrations.harbor.backend import stopped
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal.delta import diff
 from perdure.journal.record import Record, Trouble
-from perdure.messages import Progress, Step
-from perdure.recipe.desktop import DESKTOP
-from perdure.text import one_line
+from perdure.workflows.messages import Progress, Step
 
 _TOO_SLOW = "tool_timeout"
 _SLOW_TRIES = 2
@@ -47,7 +47,7 @@ class ToolStep(EnvironmentSteps):
     def _on_fault(self, context: Context, fault: Fault) -> Record | None:
         if fault.kind == LOST and _stops_its_sandbox(context):
             return _record(context, stopped(context.session), cut_off=True)
-        if loss := self.note_a_loss(context, fault):
+        if loss := self.record_loss(context, fault):
             return loss
         tries = Attempt(context.step).in_a_row(fault)
         if isinstance(fault, BadValue) and tries >= context.step.tries:
@@ -76,7 +76,7 @@ def _timed_out(context: Context, **fields: Any) -> Record:
     return _record(context, seen, cut_off=True, **fields)
 
 
-def _record(context: Context, seen: Observed, **fields: Any) -> Record:
+def _record(context: Context, seen: ToolResult, **fields: Any) -> Record:
     episode = context.episode
     call = episode.pending[0]
     move = context.agent.observe(episode, call, seen)

@@ -4,17 +4,17 @@ from temporalio import activity
 
 from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
-from perdure.environments.resources import Logged
-from perdure.gym.results import response_of
+from perdure.core.types import Response, Verdict
+from perdure.environments.backend import Logged
 from perdure.journal.record import Record
-from perdure.messages import Progress, Step
-from perdure.types import Response, Verdict
+from perdure.results.rollout import response_of
+from perdure.workflows.messages import Progress, Step
 
 
 class VerifyStep(EnvironmentSteps):
     @activity.defn(name="verify")
     async def verify(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._verify, on_fault=self.note_a_loss)
+        return await perform(self.journal, step, self._verify, on_fault=self.record_loss)
 
     async def _verify(self, context: Context) -> Record:
         response = Response(response_of(context.plan, context.row, context.episode))

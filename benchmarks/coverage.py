@@ -4,7 +4,7 @@ import random
 import statistics
 from itertools import product
 
-from perdure.gym.estimates import estimate
+from perdure.results.estimates import estimate
 
 RUNS = 2000
 KINDS, TASKS, REPEATS = ("binary", "graded"), (10, 20, 50, 200), (1, 4, 16)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import perdure
 from deploy.podman import BASE, Podman
+from perdure.core.types import EpisodeId
 from perdure.sandboxes import commands
 from perdure.sandboxes.containers import Containers
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.sandbox import Label, Sandbox
-from perdure.sandboxes.spec import MAIN, Service, Spec
-from perdure.types import EpisodeId
+from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 from tests.sandboxes import peers
 from tests.support.folders import write_task
 from tests.support.model import ScriptedModel, types
@@ -33,7 +33,7 @@ async def timed(work: Awaitable[object]) -> float:
 async def one_command() -> None:
     provider, engine = Containers("podman"), Engine("podman")
     label = Label.of(EpisodeId("bench", 0, 0), "")
-    box = Sandbox(provider, await provider.create(label, Spec({MAIN: Service(BASE)}), None))
+    box = Sandbox(provider, await provider.create(label, SandboxSpec({MAIN: Service(BASE)}), None))
     await commands.prepare(box)
     bare, once = [], []
     for n in range(60):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from deploy import podman
-from perdure.errors import PerdureError
+from perdure.core.errors import PerdureError
 from perdure.sandboxes.engine import installed
 
 _TASKS = Path(__file__).parents[1] / "examples/terminal"

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import platformdirs
 
-from perdure.errors import PerdureError
+from perdure.core.errors import PerdureError
 
 BASE = "localhost/perdure-base"
 """Debian with Python, on which the example tasks are built."""

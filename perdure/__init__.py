@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure.client import Client, Run, connect
-    from perdure.environments.python import Environment, tool
-    from perdure.errors import BadInput, PerdureError, ToolError
-    from perdure.types import Failed, Image, Outcome, Response, Scored, Task, Verdict
+    from perdure.client.api import Client, Run, connect
+    from perdure.core.errors import BadInput, PerdureError, ToolError
+    from perdure.core.types import Failed, Image, Outcome, Response, Scored, Task, Verdict
+    from perdure.environments.environment import Environment, tool
 
 __all__ = [
     "BadInput",
@@ -33,7 +33,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            for module in ("errors", "types", "environments.python", "client"):
+            for module in ("core.errors", "core.types", "environments.environment", "client.api"):
                 if found := getattr(import_module(f"perdure.{module}"), name, None):
                     return found
         raise AttributeError(f"module 'perdure' has no attribute {name!r}")

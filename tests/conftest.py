@@ -41,7 +41,7 @@ async def client(home, model):
 
 @pytest.fixture
 async def temporal(client):
-    return (await client._backend.connection()).client
+    return (await client._runtime.connection()).client
 
 
 @pytest.fixture

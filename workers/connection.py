@@ -18,11 +18,11 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, RPCError
 
-from perdure.errors import BadInput
-from perdure.home import make_home
+from perdure.core.errors import BadInput
+from perdure.core.home import make_home
+from perdure.core.log import log
+from perdure.core.types import Value
 from perdure.journal.store import open_store
-from perdure.log import log
-from perdure.types import Value
 from perdure.workers.embedded import Embedded, Ports
 from perdure.workers.namespace import WrongType, prepare
 

@@ -15,11 +15,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from perdure import keys
-from perdure.errors import BadInput, PerdureError
-from perdure.files import replacing
-from perdure.home import keep_private, make_home
-from perdure.log import log
+from perdure.core import keys
+from perdure.core.errors import BadInput, PerdureError
+from perdure.core.files import replacing
+from perdure.core.home import keep_private, make_home
+from perdure.core.log import log
 from perdure.workers.programs import find_program
 
 HOST = "127.0.0.1"
@@ -130,7 +130,7 @@ class Embedded:
             *(f"--sqlite-pragma={key}={value}" for key, value in _PRAGMAS.items()),
             *(f"--dynamic-config-value={key}={json.dumps(v)}" for key, v in _SETTINGS.items()),
         ]
-        keeper = [sys.executable, "-IS", Path(__file__).with_name("keeper.py")]
+        guard = [sys.executable, "-IS", Path(__file__).with_name("server_guard.py")]
         with replacing(self._folder / "ports.json") as file:
             file.write(json.dumps(ports._asdict() | {"inode": self._inode()}).encode())
         with (
@@ -139,7 +139,7 @@ class Embedded:
         ):
             await _lock(lock, fcntl.LOCK_EX)
             process = subprocess.Popen(  # noqa: ASYNC220 (it has to outlive this event loop)
-                list(map(str, [*keeper, self._folder / "users.lock", lock.fileno(), *command])),
+                list(map(str, [*guard, self._folder / "users.lock", lock.fileno(), *command])),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

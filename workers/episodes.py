@@ -10,25 +10,25 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from perdure import telemetry
-from perdure.activities.activate import DetachedSteps
+from perdure.activities.activate import ExternalAgentSteps
 from perdure.activities.agent import AgentSteps
 from perdure.activities.call_workflow import CallWorkflows
-from perdure.activities.dispatch import Dispatch
-from perdure.activities.host import THIS_HOST
+from perdure.activities.dispatcher.window import Dispatch
+from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.outcome import OutcomeStep
 from perdure.activities.resources import ResourceSteps
 from perdure.activities.tool import ToolStep
 from perdure.activities.verify import VerifyStep
+from perdure.agents.gateway.gateway import Gateway
+from perdure.core import telemetry
 from perdure.environments.catalog import Catalog
-from perdure.gateway.gateway import Gateway
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Queues
-from perdure.messages import MACHINE_QUEUE
 from perdure.sandboxes.pools import this_machine
 from perdure.workers.serving import PROMPT_HEARTBEATS, Tasks, serving
 from perdure.workflows.call import CallWorkflow
 from perdure.workflows.episode import EpisodeWorkflow
+from perdure.workflows.messages import MACHINE_QUEUE
 from perdure.workflows.run import RunWorkflow
 
 WORKFLOWS = (EpisodeWorkflow, RunWorkflow, CallWorkflow)
@@ -48,7 +48,7 @@ async def episode_worker(
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     gateway = Gateway(journal, CallWorkflows(temporal, journal))
-    detached = DetachedSteps(catalog, gateway)
+    detached = ExternalAgentSteps(catalog, gateway)
     resources, agent = ResourceSteps(journal, catalog), AgentSteps(detached)
     tool, verify = ToolStep(journal, catalog), VerifyStep(journal, catalog)
     on_host: list[Callable[..., Any]] = [tool.call, verify.verify, resources.close]
@@ -101,7 +101,7 @@ async def _hosting(
     held: Callable[[], int],
 ) -> AsyncIterator[Tasks]:
     """Add the worker's own queue, and its machine's. They outlast the others, to finish up."""
-    names = [THIS_HOST, MACHINE_QUEUE + this_machine()]
+    names = [WORKER_QUEUE, MACHINE_QUEUE + this_machine()]
     workers = (
         Worker(
             temporal,

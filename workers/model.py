@@ -17,8 +17,8 @@ from temporalio.worker import (
     WorkerTuner,
 )
 
-from perdure import telemetry
 from perdure.activities.model import ModelStep
+from perdure.core import telemetry
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
 from perdure.workers.serving import PROMPT_HEARTBEATS, Tasks, serving

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from perdure.errors import BadInput
-from perdure.telemetry import REGISTRY
+from perdure.core.errors import BadInput
+from perdure.core.telemetry import REGISTRY
 
 
 @asynccontextmanager

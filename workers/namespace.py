@@ -24,8 +24,8 @@ from temporalio.common import (
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure import attributes
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
+from perdure.workflows import attributes
 
 _FOR_OPERATORS = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
 _CHECK = "perdure-attribute-check"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 
 
 async def find_program(name: str, package: str) -> Path:

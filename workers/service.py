@@ -10,10 +10,10 @@ from typing import TypeAlias
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from perdure.errors import PerdureError
+from perdure.core.errors import PerdureError
+from perdure.core.log import log
 from perdure.journal.journal import Journal
 from perdure.journal.store import check_store, open_store
-from perdure.log import log
 from perdure.workers.connection import Location, connected
 from perdure.workers.monitor import monitored
 from perdure.workers.serving import Tasks

@@ -3,7 +3,7 @@
 from temporalio import workflow
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.messages import CALL_WORKFLOW, Call, Progress, Step
+    from perdure.workflows.messages import CALL_WORKFLOW, Call, Progress, Step
     from perdure.workflows.policies import POLICIES, budget
     from perdure.workflows.scheduler import Scheduler
 

@@ -16,7 +16,7 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.messages import EPISODE_WORKFLOW, Progress, Start
+    from perdure.workflows.messages import EPISODE_WORKFLOW, Progress, Start
 
 from perdure.workflows.steps import Steps, despite_cancellation
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 from temporalio.common import Priority, RetryPolicy
 
-from perdure.journal.record import AGENTS_TURN
-from perdure.messages import Budget, Progress
+from perdure.core.types import StepName
+from perdure.journal.record import AGENT_STEPS
 from perdure.recipe.schema import Limits
-from perdure.types import StepName
+from perdure.workflows.messages import Budget, Progress
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ def budget(step: StepName, limits: Limits, used: Progress) -> Budget:
     budgets = [Budget(seconds=getattr(limits, own) + replay, limit=own)]
     if own != "cleanup":
         budgets.append(Budget(seconds=limits.episode - used.seconds, limit="episode"))
-    if step in AGENTS_TURN and (allowed := limits.agent or used.agent_limit):
+    if step in AGENT_STEPS and (allowed := limits.agent or used.agent_limit):
         budgets.insert(0, Budget(seconds=allowed - used.agent_seconds, limit="agent"))
     return min(budgets, key=lambda budget: budget.seconds)

@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.messages import DISPATCH, RUN_WORKFLOW, Job
+    from perdure.workflows.messages import DISPATCH, RUN_WORKFLOW, Job
 
 
 @workflow.defn(name=RUN_WORKFLOW)

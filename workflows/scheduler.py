@@ -15,7 +15,7 @@ from temporalio.exceptions import (
 )
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.messages import MACHINE_QUEUE, Progress, Setbacks, Start, Step
+    from perdure.workflows.messages import MACHINE_QUEUE, Progress, RetryCounts, Start, Step
     from perdure.workflows.policies import POLICIES, priority
     from perdure.workflows.timeline import label
 
@@ -56,7 +56,7 @@ class Scheduler:
             # A process never comes back. A machine may.
             if not host.startswith(MACHINE_QUEUE):
                 self._gone.add(host)
-            step = step.model_copy(update={"host": None, "setbacks": Setbacks(unheard=True)})
+            step = step.model_copy(update={"host": None, "setbacks": RetryCounts(unheard=True)})
         return await self._queued(step, at)
 
     def _hosts(self, step: Step, at: Progress) -> tuple[str | None, ...]:
@@ -127,13 +127,13 @@ def _time_limit(step: Step) -> timedelta:
     return timedelta(seconds=max(step.budget.seconds, 0) + _SLACK)
 
 
-def _setbacks(error: FailureError) -> Setbacks:
+def _setbacks(error: FailureError) -> RetryCounts:
     """What a local attempt has cost the step. Raises the error if no attempt may follow."""
     cause = cause_of(error)
     if is_cancelled_exception(error) and cancelled():
         raise error
     if not (isinstance(cause, ApplicationError) and cause.details):
-        return Setbacks(waits=1)
+        return RetryCounts(waits=1)
     if cause.non_retryable:
         raise error
-    return Setbacks.model_validate(cause.details[0])
+    return RetryCounts.model_validate(cause.details[0])

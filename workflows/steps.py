@@ -8,9 +8,9 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
-    from perdure import attributes
-    from perdure.messages import Progress, Start, Step, closing_due
-    from perdure.types import Failure, StepName
+    from perdure.core.types import Failure, StepName
+    from perdure.workflows import attributes
+    from perdure.workflows.messages import Progress, Start, Step, closing_due
     from perdure.workflows.policies import POLICIES, budget
     from perdure.workflows.scheduler import Scheduler, cancelled, cause_of
     from perdure.workflows.timeline import ending

@@ -1,7 +1,7 @@
 """The words on an episode's timeline. The Temporal UI puts them after each step's name."""
 
-from perdure.messages import Progress
-from perdure.types import StepName
+from perdure.core.types import StepName
+from perdure.workflows.messages import Progress
 
 
 def label(step: StepName, at: Progress) -> str | None:

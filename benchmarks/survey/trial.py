@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import perdure
 from benchmarks.survey.shipped import Shipped, shipped
-from perdure.text import one_line
+from perdure.core.text import one_line
 from tests.interop.real import Gym, Server
 from tests.support.model import Request, calls, says
 from tests.support.schemas import instance

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from deploy.local_model.server import DEFAULT, serve
-from perdure.errors import PerdureError
+from perdure.core.errors import PerdureError
 
 
 def main() -> None:

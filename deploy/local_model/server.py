@@ -15,7 +15,7 @@ import httpx
 import platformdirs
 
 from deploy.local_model.weights import find_weights
-from perdure.errors import BadInput, PerdureError
+from perdure.core.errors import BadInput, PerdureError
 from perdure.workers.programs import find_program
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"

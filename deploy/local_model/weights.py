@@ -8,7 +8,7 @@ import platformdirs
 from huggingface_hub import snapshot_download
 
 from deploy.local_model.convert import CHECKPOINT_FILES, convert
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 
 
 def find_weights(model: str) -> Path:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from perdure.environments.resources import Observed
+from perdure.core.reply import Reply
+from perdure.core.types import Json, ToolCall
+from perdure.environments.backend import ToolResult
 from perdure.journal.episode import Episode
-from perdure.journal.record import Reply
-from perdure.types import Json, ToolCall
 
 
 @dataclass(frozen=True)
-class Move:
+class AgentAction:
     """What the agent makes of its task, a reply or a tool's result. Each field is a record's."""
 
     items: tuple[Json, ...] = ()
@@ -25,18 +25,18 @@ class Move:
     """On opening: what it puts in place of the row's prompt and the environment's tools."""
 
 
-class Agent(Protocol):
+class StepAgent(Protocol):
     """All it knows is the episode so far, which holds its own state as `episode.agent`."""
 
-    async def open(self, episode: Episode) -> Move:
+    async def open(self, episode: Episode) -> AgentAction:
         """Called again after a retry or a rebuild, and then goes on from where it was."""
 
     def request(self, row: Json, episode: Episode) -> Json:
         """The next model request, in the Responses API's terms."""
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> Move: ...
+    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction: ...
 
-    def observe(self, episode: Episode, call: ToolCall, result: Observed) -> Move: ...
+    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction: ...
 
     async def close(self, episode: Episode) -> None: ...
 
@@ -45,4 +45,4 @@ class Agent(Protocol):
 class Shortens(Protocol):
     """An agent for which a full context need not be the end."""
 
-    def shorten(self, episode: Episode) -> Move: ...
+    def shorten(self, episode: Episode) -> AgentAction: ...

@@ -1,22 +1,22 @@
 """The agent for an episode."""
 
-from perdure.agents.agent import Agent
-from perdure.agents.command import CommandHarness
-from perdure.agents.computer_use import ComputerUseAgent
-from perdure.agents.detached import DetachedAgent, Harness
-from perdure.agents.gym_server import GymHarness
-from perdure.agents.mini_swe import MiniSweAgent
-from perdure.agents.oracle import OracleAgent
+from perdure.agents.agent import StepAgent
+from perdure.agents.command import CommandAgent
+from perdure.agents.external import DetachedAgent, ExternalAgent
 from perdure.agents.simple import SimpleAgent
 from perdure.agents.stepwise import StepwiseAgent
+from perdure.environments.backend import Session
 from perdure.environments.catalog import Catalog
-from perdure.environments.harbor.trial import Trial
-from perdure.environments.resources import Session
+from perdure.integrations.harbor.mini_swe import MiniSweAgent
+from perdure.integrations.harbor.oracle import OracleAgent
+from perdure.integrations.harbor.trial import Trial
+from perdure.integrations.nemo_gym.agent import GymAgent
+from perdure.integrations.osworld.computer_use import ComputerUseAgent
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
 
 
-def agent_for(plan: Plan, episode: Episode) -> Agent:
+def agent_for(plan: Plan, episode: Episode) -> StepAgent:
     spec = plan.recipe.agent
     match spec.type:
         case "simple":
@@ -33,9 +33,9 @@ def agent_for(plan: Plan, episode: Episode) -> Agent:
             return DetachedAgent()
 
 
-def harness_for(plan: Plan, episode: Episode, session: Session, catalog: Catalog) -> Harness:
+def harness_for(plan: Plan, episode: Episode, session: Session, catalog: Catalog) -> ExternalAgent:
     if not (url := plan.recipe.agent.url):
-        return CommandHarness(plan, episode, session, catalog.providers)
+        return CommandAgent(plan, episode, session, catalog.providers)
     lends = plan.recipe.agent.sandbox_provider
     trial = Trial(plan.recipe, plan.salt, catalog.providers, session) if lends else None
-    return GymHarness(plan, episode, session, catalog.servers[url], trial)
+    return GymAgent(plan, episode, session, catalog.servers[url], trial)

@@ -7,21 +7,21 @@ import tarfile
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from perdure.agents.detached import AGENT_LOST, NOT_STARTED, Access, Exit, request_for
-from perdure.environments.harbor.trial import Trial, as_logs, hidden, passed_variables
-from perdure.environments.resources import Session
-from perdure.errors import Permanent, Transient
-from perdure.items import text_of
+from perdure.agents.external import AGENT_LOST, NOT_STARTED, Access, Exit, request_for
+from perdure.core.errors import Permanent, Transient
+from perdure.core.items import text_of
+from perdure.core.text import ending_of
+from perdure.core.types import Json
+from perdure.environments.backend import Session
+from perdure.integrations.harbor.trial import Trial, as_logs, hidden, passed_variables
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
+from perdure.recipe.rows import PARAMS, prompt_of
 from perdure.recipe.secrets import agent_variables
-from perdure.rows import PARAMS, prompt_of
 from perdure.sandboxes import archives, commands, host
 from perdure.sandboxes.commands import Command, Wrecked
 from perdure.sandboxes.pools import Providers, this_machine
 from perdure.sandboxes.sandbox import MIB, Gone
-from perdure.text import ending_of
-from perdure.types import Json
 
 _KILLED = (129, 130, 137, 143)
 _NO_LIMIT = 30 * 86400
@@ -29,7 +29,7 @@ _NO_LIMIT = 30 * 86400
 _MAX_LOGS = 32 * MIB
 
 
-class CommandHarness:
+class CommandAgent:
     def __init__(
         self, plan: Plan, episode: Episode, session: Session, providers: Providers
     ) -> None:

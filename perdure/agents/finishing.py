@@ -1,9 +1,9 @@
 """Telling that an agent has given its answer, even if the call that says so has yet to run."""
 
-from perdure.agents.mini_swe import SUBMIT
-from perdure.environments.desktop.resources import COMPUTER, DONE, FAIL
+from perdure.core.types import ToolCall
+from perdure.integrations.harbor.mini_swe import SUBMIT
+from perdure.integrations.osworld.backend import COMPUTER, DONE, FAIL
 from perdure.journal.episode import Episode
-from perdure.types import ToolCall
 
 
 def has_finished(episode: Episode) -> bool:

@@ -3,11 +3,12 @@
 import hashlib
 import json
 
-from perdure.agents import desktop_prompts, mini_prompts
+from perdure.integrations.harbor import mini_prompts
+from perdure.integrations.osworld import prompts
 from perdure.journal.plan import Prompt
 from perdure.recipe.agent import AgentSpec
 
-_LOADERS = {"mini-swe": mini_prompts.load, "computer-use": desktop_prompts.load}
+_LOADERS = {"mini-swe": mini_prompts.load, "computer-use": prompts.load}
 
 
 def load(spec: AgentSpec) -> Prompt | None:

@@ -35,7 +35,7 @@ from perdure.cli.options import (
     TopP,
     Verbose,
 )
-from perdure.errors import BadInput, PerdureError
+from perdure.core.errors import BadInput, PerdureError
 
 app = Typer(
     help="Run LLM-agent episodes that survive crashes.",
@@ -120,7 +120,7 @@ def serve(
 ) -> None:
     """Serve NeMo Gym's /run, for its collector and trainers."""
     from perdure.cli import flags, serving
-    from perdure.serve.app import Options
+    from perdure.integrations.nemo_gym.serve.app import Options
 
     options = Options(host, port, scope, agent_names or [], max_waiting)
     serving.serve(recipe, flags.settings(context.params), options, metrics, verbose)
@@ -380,7 +380,7 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(1)
     except (PerdureError, OSError) as error:
-        from perdure.text import printable, redact
+        from perdure.core.text import printable, redact
 
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         cure = ". Make room for the output folder and the journal, then run this again." * full

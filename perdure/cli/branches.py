@@ -4,22 +4,22 @@ import json
 from contextlib import aclosing
 from pathlib import Path
 
-from perdure.backend import Backend, new_id
-from perdure.branching.fork import fork_draft, origin_of
-from perdure.branching.rescore import rescore_draft
-from perdure.branching.trial import try_restoring
-from perdure.cli.attend import exit_status
 from perdure.cli.folder import Folder, RunFile
 from perdure.cli.runs import begin
 from perdure.cli.terminal import run_until_signal, say, start_logging
-from perdure.drafting import Draft, check_environment
+from perdure.cli.watch import exit_status
+from perdure.client.branching.fork import fork_draft, origin_of
+from perdure.client.branching.rescore import rescore_draft
+from perdure.client.branching.trial import try_restoring
+from perdure.client.runtime import Runtime, new_id
+from perdure.client.validate import Draft, check_environment
+from perdure.core.errors import BadInput
+from perdure.core.text import count
 from perdure.environments.replay import words
-from perdure.errors import BadInput
-from perdure.gym.files import ROLLOUTS
 from perdure.journal.plan import Origin
 from perdure.journal.record import Difference
 from perdure.recipe.resolve import Setting, resolve
-from perdure.text import count
+from perdure.results.output_files import ROLLOUTS
 from perdure.workers.connection import Location
 
 _SHOWN = 10
@@ -38,13 +38,13 @@ async def _fork(origin: Origin, settings: list[Setting], folder: Folder) -> int:
     earlier = folder.claim_if_begun()
     content = earlier or RunFile(run=new_id(), location=Location.find(), recipe={})
     async with (
-        aclosing(Backend(content.location.today())) as backend,
-        fork_draft(backend.journal, content.run, origin, settings) as draft,
+        aclosing(Runtime(content.location.today())) as runtime,
+        fork_draft(runtime.journal, content.run, origin, settings) as draft,
     ):
-        if not (earlier or backend.location.address):
-            await backend.workers.pin_model(draft.recipe, None)
+        if not (earlier or runtime.location.address):
+            await runtime.workers.pin_model(draft.recipe, None)
             await try_restoring(draft, content.run)
-        return await begin(backend, draft, folder, content, bool(earlier))
+        return await begin(runtime, draft, folder, content, bool(earlier))
 
 
 def rescore(
@@ -71,20 +71,20 @@ def rescore(
 async def _rescore(source: RunFile, replay: bool, settings: list[Setting], folder: Folder) -> int:
     origin, earlier = Origin(parent=source.run, replay=replay), folder.claim_if_begun()
     content = earlier or RunFile(run=new_id(), location=source.location.today(), recipe={})
-    async with aclosing(Backend(content.location.today())) as backend:
-        if earlier and await backend.journal.deleted(source.run):
+    async with aclosing(Runtime(content.location.today())) as runtime:
+        if earlier and await runtime.journal.deleted(source.run):
             recipe = resolve(
-                (await backend.find(earlier.run)).plan.recipe.model_dump(), settings
+                (await runtime.find(earlier.run)).plan.recipe.model_dump(), settings
             ).check()
             draft = Draft(recipe, check_environment(recipe), None, origin=origin)
-            status, left_out = await begin(backend, draft, folder, content, True), 0
+            status, left_out = await begin(runtime, draft, folder, content, True), 0
         else:
-            state = await backend.find(source.run)
+            state = await runtime.find(source.run)
             with source.recipe_today(state.plan, settings) as today:
                 code = check_environment(today.model_copy(update={"skip_verification": False}))
-            async with rescore_draft(backend.journal, state, today, code, origin) as draft:
-                status = await begin(backend, draft, folder, content, bool(earlier))
-            left_out = state.plan.episodes - (await backend.journal.plan(content.run)).episodes
+            async with rescore_draft(runtime.journal, state, today, code, origin) as draft:
+                status = await begin(runtime, draft, folder, content, bool(earlier))
+            left_out = state.plan.episodes - (await runtime.journal.plan(content.run)).episodes
     _compare(folder.path / ROLLOUTS, left_out)
     return status
 

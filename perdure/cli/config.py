@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from perdure.cli.terminal import say
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
+from perdure.core.types import Json
 from perdure.recipe.duration import format_duration
 from perdure.recipe.resolve import Layers, Setting, resolve
 from perdure.recipe.yaml_file import parse_yaml
-from perdure.types import Json
 
 
 def show(source: str, settings: list[Setting]) -> None:

@@ -5,18 +5,18 @@ import re
 from contextlib import aclosing
 from pathlib import Path
 
-from perdure.backend import Backend
-from perdure.cli.attend import attend, exit_status
 from perdure.cli.folder import Folder, RunFile
 from perdure.cli.terminal import run_until_signal, say, start_logging
-from perdure.drafting import Draft, check_environment
-from perdure.errors import BadInput, PerdureError
+from perdure.cli.watch import exit_status, watch_run
+from perdure.client.pause import drain
+from perdure.client.revisions import amendments
+from perdure.client.runtime import Runtime
+from perdure.client.validate import Draft, check_environment
+from perdure.core.errors import BadInput, PerdureError
+from perdure.core.text import count
+from perdure.core.types import Version
 from perdure.journal.plan import Plan
-from perdure.pausing import drain
-from perdure.planning import amendments
 from perdure.recipe.resolve import Setting
-from perdure.text import count
-from perdure.types import Version
 
 
 def retry(path: Path, settings: list[Setting], verbose: bool) -> int:
@@ -27,11 +27,11 @@ def retry(path: Path, settings: list[Setting], verbose: bool) -> int:
 
 async def _retry(folder: Folder, settings: list[Setting]) -> int:
     content = folder.read()
-    async with aclosing(Backend(content.location.today())) as backend:
-        old = await backend.journal.plan(content.run)
+    async with aclosing(Runtime(content.location.today())) as runtime:
+        old = await runtime.journal.plan(content.run)
         draft = _draft_again(content, old, settings)
         if mine := folder.claim():
-            state = await backend.plan(old.run, draft, mending=True)
+            state = await runtime.plan(old.run, draft, amending=True)
             now = {
                 "recipe": state.plan.recipe.model_dump(),
                 "settings": content.settings + settings,
@@ -42,13 +42,13 @@ async def _retry(folder: Folder, settings: list[Setting]) -> int:
         elif settings or amendments(old, draft):
             raise folder.busy()
         else:
-            state = await backend.journal.run(old.run)
+            state = await runtime.journal.run(old.run)
         failed = [result for result in state.results.values() if result.failure]
         say(f"Retrying {count(len(failed), 'failed episode')}." if failed else "None has failed.")
         if failed:
-            await backend.journal.command(state, "retry")
+            await runtime.journal.command(state, "retry")
         if mine:
-            return await attend(backend, state, folder)
+            return await watch_run(runtime, state, folder)
         say(f"The command that is writing to {folder.path} will add their rows.")
         return 0
 
@@ -69,17 +69,17 @@ def cancel(path: Path) -> None:
 
 async def _cancel(folder: Folder) -> None:
     content = folder.read()
-    async with aclosing(Backend(content.location.today())) as backend:
-        state = await backend.journal.run(content.run)
+    async with aclosing(Runtime(content.location.today())) as runtime:
+        state = await runtime.journal.run(content.run)
         if state.over:
             return say(f"Run {content.run} is already over.")
-        await backend.journal.command(state, "cancel")
+        await runtime.journal.command(state, "cancel")
         say(f"Cancelling run {content.run}: closing {count(len(state.running), 'episode')}.")
         while not folder.claim():
-            if (await backend.journal.refresh(state)).over:
+            if (await runtime.journal.refresh(state)).over:
                 return say("Cancelled.")
             await asyncio.sleep(0.25)
-        await attend(backend, await backend.journal.refresh(state), folder)
+        await watch_run(runtime, await runtime.journal.refresh(state), folder)
 
 
 def pause(path: Path) -> None:
@@ -89,15 +89,15 @@ def pause(path: Path) -> None:
 
 async def _pause(folder: Folder) -> bool:
     content = folder.read()
-    async with aclosing(Backend(content.location.today())) as backend:
-        state = await backend.find(content.run)
+    async with aclosing(Runtime(content.location.today())) as runtime:
+        state = await runtime.find(content.run)
         if state.over:
             say(f"Run {content.run} is already over.")
             return True
-        await backend.journal.command(state, "pause")
+        await runtime.journal.command(state, "pause")
         # A self-contained run has no workers while no command is writing to its folder.
         if not state.plan.queues.private or folder.has_writer():
-            await drain((await backend.connection()).client, backend.journal, state)
+            await drain((await runtime.connection()).client, runtime.journal, state)
     say("Paused. No model call is in flight.")
     return True
 
@@ -108,6 +108,6 @@ def unpause(path: Path, version: str | None) -> None:
 
 
 async def _unpause(content: RunFile, version: Version | None) -> None:
-    async with aclosing(Backend(content.location.today())) as backend:
-        await backend.journal.command(await backend.find(content.run), "unpause", version)
+    async with aclosing(Runtime(content.location.today())) as runtime:
+        await runtime.journal.command(await runtime.find(content.run), "unpause", version)
     say("Unpaused.")

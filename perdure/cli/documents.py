@@ -3,17 +3,17 @@
 import asyncio
 from pathlib import Path
 
-from perdure import atif
-from perdure.backend import Backend
 from perdure.cli.folder import Folder
 from perdure.cli.terminal import say
-from perdure.errors import BadInput, PerdureError
-from perdure.files import check_can_be_folder
+from perdure.client.runtime import Runtime
+from perdure.core.errors import BadInput, PerdureError
+from perdure.core.files import check_can_be_folder
+from perdure.core.text import count, one_line, redact
+from perdure.core.types import EpisodeId
+from perdure.integrations.harbor import atif
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
-from perdure.pages.report import write_report
-from perdure.text import count, one_line, redact
-from perdure.types import EpisodeId
+from perdure.results.pages.report import write_report
 
 
 def report(folder: Path, page: Path | None, transcripts: int) -> None:
@@ -51,5 +51,5 @@ async def _export(folder: Path, output: Path) -> None:
 
 async def _run_in(folder: Path) -> tuple[Journal, RunState]:
     content = Folder(folder).read()
-    backend = Backend(content.location.today())
-    return backend.journal, await backend.find(content.run)
+    runtime = Runtime(content.location.today())
+    return runtime.journal, await runtime.find(content.run)

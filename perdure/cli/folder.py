@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Self
 
 from perdure.cli.relocation import Move, find_move
-from perdure.errors import BadInput
-from perdure.files import check_can_be_folder, replacing
-from perdure.gym.files import NAMES
+from perdure.core.errors import BadInput
+from perdure.core.files import check_can_be_folder, replacing
+from perdure.core.types import Json, Value
 from perdure.journal.envelope import FORMAT, NewerFormat
 from perdure.journal.plan import Plan
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
-from perdure.types import Json, Value
+from perdure.results.output_files import NAMES
 from perdure.workers.connection import Location
 
 

@@ -5,10 +5,10 @@ import asyncio
 from rich.filesize import decimal
 
 from perdure.cli.terminal import say
-from perdure.errors import PerdureError
+from perdure.core.errors import PerdureError
+from perdure.core.text import count, one_line
 from perdure.journal.housekeeping import Stored, delete_run, stored_runs
 from perdure.journal.store import open_store
-from perdure.text import count, one_line
 from perdure.workers.connection import Location
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from perdure.cli.terminal import clock, say
-from perdure.gym.metrics import means
-from perdure.gym.words import figure, interval
 from perdure.journal.run import RunState
+from perdure.results.formatting import figure, interval
+from perdure.results.metrics import means
 
 _LINE_EVERY = 5
 

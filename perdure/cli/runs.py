@@ -3,12 +3,12 @@
 from contextlib import aclosing
 from pathlib import Path
 
-from perdure.backend import Backend, new_id
-from perdure.cli.attend import attend, exit_status
 from perdure.cli.folder import Folder, RunFile
 from perdure.cli.terminal import run_until_signal, say, start_logging
-from perdure.drafting import Draft, drafted
-from perdure.errors import BadInput
+from perdure.cli.watch import exit_status, watch_run
+from perdure.client.runtime import Runtime, new_id
+from perdure.client.validate import Draft, drafted
+from perdure.core.errors import BadInput
 from perdure.recipe.resolve import Setting, locate, resolve
 from perdure.workers.connection import Location
 from perdure.workers.monitor import monitored
@@ -52,12 +52,12 @@ async def _run(
     detach: bool,
     metrics: str | None,
 ) -> int:
-    async with monitored(metrics), aclosing(Backend(content.location)) as backend:
-        return await begin(backend, draft, folder, content, resuming, stay=not detach)
+    async with monitored(metrics), aclosing(Runtime(content.location)) as runtime:
+        return await begin(runtime, draft, folder, content, resuming, stay=not detach)
 
 
 async def begin(
-    backend: Backend,
+    runtime: Runtime,
     draft: Draft,
     folder: Folder,
     content: RunFile,
@@ -67,18 +67,18 @@ async def begin(
 ) -> int:
     """Store the draft as the folder's run, and attend to it."""
     if resuming:
-        await backend.find(content.run)
+        await runtime.find(content.run)
     try:
-        state = await backend.plan(content.run, draft)
+        state = await runtime.plan(content.run, draft)
     except BadInput as error:
         raise BadInput(f"Cannot resume {folder.path}. {error}") if resuming else error from None
     if not folder.claim() or (not resuming and folder.read_if_any()):
         raise folder.busy()
     folder.write(content.model_copy(update={"recipe": state.plan.recipe.model_dump()}))
-    await backend.resume(state)
+    await runtime.resume(state)
     if draft.recipe.model.url and state.plan.needs_model and not state.plan.queues.private:
         say("The model's URL is not used: model workers call their own servers.")
-    return await attend(backend, state, folder, stay=stay)
+    return await watch_run(runtime, state, folder, stay=stay)
 
 
 def attach(run: str, output: Path) -> int:
@@ -87,8 +87,8 @@ def attach(run: str, output: Path) -> int:
 
 
 async def _attach(run: str, folder: Folder, location: Location) -> int:
-    async with aclosing(Backend(location)) as backend:
-        state = await backend.find(run)
+    async with aclosing(Runtime(location)) as runtime:
+        state = await runtime.find(run)
         if state.plan.queues.private and location.address:
             raise BadInput(f"Run {run} is self-contained. Unset TEMPORAL_ADDRESS.")
         if not (state.plan.queues.private or location.address):
@@ -97,11 +97,11 @@ async def _attach(run: str, folder: Folder, location: Location) -> int:
             raise BadInput(f"{folder.path} belongs to run {earlier.run}. Choose another folder.")
         halted = state.resumable() and not state.cancelled
         if halted or not state.over:
-            await backend.connection()
+            await runtime.connection()
         if not folder.claim():
             raise folder.busy()
         if not earlier:
             folder.write(RunFile(run=run, location=location, recipe=state.plan.recipe.model_dump()))
         if halted:
-            await backend.resume(state)
-        return await attend(backend, state, folder)
+            await runtime.resume(state)
+        return await watch_run(runtime, state, folder)

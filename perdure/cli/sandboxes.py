@@ -3,15 +3,15 @@
 from contextlib import aclosing
 
 from perdure.cli.terminal import run_until_signal, say
-from perdure.errors import BadInput, Fault
+from perdure.core.errors import BadInput, Fault
+from perdure.core.text import count
+from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
 from perdure.journal.store import open_store
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.sandboxes import Pools
 from perdure.sandboxes.pools import Providers
 from perdure.sandboxes.sandbox import Label
-from perdure.text import count
-from perdure.types import EpisodeId
 from perdure.workers.connection import Location
 
 LEFT_OVER, IN_USE, UNKNOWN = "left over", "in use", "not in this journal"

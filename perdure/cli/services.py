@@ -9,12 +9,12 @@ from contextlib import aclosing, asynccontextmanager
 from temporalio.client import Client
 
 from perdure.cli.terminal import run_until_signal, say, start_logging
+from perdure.core.errors import BadInput
+from perdure.core.urls import check_model_url
 from perdure.environments.catalog import Catalog
-from perdure.errors import BadInput
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import POOL_NAME
-from perdure.urls import check_model_url
 from perdure.workers import queues
 from perdure.workers.connection import Location, connected
 from perdure.workers.embedded import Ports

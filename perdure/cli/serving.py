@@ -7,17 +7,17 @@ from contextlib import aclosing
 
 from aiohttp import web
 
-from perdure.backend import Backend
 from perdure.cli.terminal import run_until_signal, say, start_logging
-from perdure.drafting import check_environment
-from perdure.errors import BadInput
-from perdure.gym.results import SERVER
+from perdure.client.runtime import Runtime
+from perdure.client.validate import check_environment
+from perdure.core.errors import BadInput
+from perdure.integrations.nemo_gym.serve.app import Options, Routes
+from perdure.integrations.nemo_gym.serve.episodes import Episodes
 from perdure.journal.plan import needs_model
 from perdure.journal.store import check_store
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
-from perdure.serve.app import Options, Routes
-from perdure.serve.episodes import Episodes
+from perdure.results.rollout import SERVER
 from perdure.workers.connection import Location
 from perdure.workers.monitor import monitored
 
@@ -47,17 +47,17 @@ def _listener(options: Options) -> socket.socket:
 async def _serve(
     recipe: Recipe, options: Options, listener: socket.socket, metrics: str | None
 ) -> None:
-    async with monitored(metrics), aclosing(Backend(Location.find())) as backend:
-        servers = backend.workers.catalog.servers
-        if not backend.location.address:
+    async with monitored(metrics), aclosing(Runtime(Location.find())) as runtime:
+        servers = runtime.workers.catalog.servers
+        if not runtime.location.address:
             if needs_model(recipe, None):
-                recipe = await backend.workers.pin_model(recipe, None)
-            await backend.workers.reach_environment(recipe)
-        await check_store(backend.journal.store)
-        ui_url = (await backend.connection()).ui_url
+                recipe = await runtime.workers.pin_model(recipe, None)
+            await runtime.workers.reach_environment(recipe)
+        await check_store(runtime.journal.store)
+        ui_url = (await runtime.connection()).ui_url
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        async with aclosing(Episodes(backend, recipe, options.scope, address)) as episodes:
+        async with aclosing(Episodes(runtime, recipe, options.scope, address)) as episodes:
             app = Routes(recipe, episodes, servers, options).application()
             runner = web.AppRunner(
                 app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
@@ -72,6 +72,6 @@ async def _serve(
                 )
                 while True:
                     await asyncio.sleep(3)
-                    backend.workers.check()
+                    runtime.workers.check()
             finally:
                 await runner.cleanup()

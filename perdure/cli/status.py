@@ -6,19 +6,26 @@ from pathlib import Path
 
 from temporalio.service import RPCError
 
-from perdure.backend import Backend
-from perdure.capacity import Limit, QueueLoad, latency, limit, loads
 from perdure.cli.folder import Folder
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import clock, say
-from perdure.errors import BadInput
-from perdure.gym import strict
-from perdure.gym.metrics import summary
-from perdure.inspection import MOST, InFlight, dispatcher_trouble, explained, in_flight, waits_for
+from perdure.client.bottleneck import Limit, QueueLoad, latency, limit, loads
+from perdure.client.runtime import Runtime
+from perdure.client.status import (
+    MOST,
+    InFlight,
+    dispatcher_trouble,
+    explained,
+    in_flight,
+    waits_for,
+)
+from perdure.core import strict_json
+from perdure.core.errors import BadInput
+from perdure.core.text import count, one_line
 from perdure.journal.files import Files
 from perdure.journal.run import RunState
 from perdure.journal.store import open_store
-from perdure.text import count, one_line
+from perdure.results.metrics import summary
 from perdure.workers.connection import Location, dial
 from perdure.workers.embedded import Embedded
 
@@ -41,13 +48,15 @@ class _Live:
 async def _show(folder: Folder, as_json: bool) -> None:
     content = folder.read()
     location = content.location.today()
-    state = await Backend(location).find(content.run)
+    state = await Runtime(location).find(content.run)
     stopped = state.plan.queues.private and not folder.has_writer()
     live, phase = await _live(location, state, stopped), _phase(state, stopped)
     halt = state.suspect.cause if state.suspect and state.over else None
     if as_json:
         return say(
-            strict.dumps({"state": phase, **summary(state), "halt": halt, **asdict(live)}, indent=1)
+            strict_json.dumps(
+                {"state": phase, **summary(state), "halt": halt, **asdict(live)}, indent=1
+            )
         )
     say(f"Run {content.run}: {phase}", *summary_lines(state))
     if halt:

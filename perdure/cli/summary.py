@@ -1,10 +1,10 @@
 """A run's figures, in words."""
 
-from perdure.gym.metrics import summary
-from perdure.gym.words import figure, interval
+from perdure.core.text import count, one_line
+from perdure.core.types import EpisodeId, Json
 from perdure.journal.run import RunState
-from perdure.text import count, one_line
-from perdure.types import EpisodeId, Json
+from perdure.results.formatting import figure, interval
+from perdure.results.metrics import summary
 
 
 def summary_lines(state: RunState) -> list[str]:

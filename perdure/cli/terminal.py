@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from perdure.text import printable
+from perdure.core.text import printable
 
 T = TypeVar("T")
 

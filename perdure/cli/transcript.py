@@ -5,12 +5,12 @@ import textwrap
 from pathlib import Path
 
 from perdure.cli.terminal import say
+from perdure.core.text import one_line
+from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
 from perdure.journal.store import open_store
-from perdure.pages.render import write_page
-from perdure.reading import transcript
-from perdure.text import one_line
-from perdure.types import EpisodeId
+from perdure.results.pages.render import write_page
+from perdure.results.transcript import transcript
 from perdure.workers.connection import Location
 
 

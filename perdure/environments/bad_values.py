@@ -7,8 +7,8 @@ import re
 import struct
 import traceback
 
-from perdure.errors import Transient
-from perdure.text import redact, shorten, well_formed
+from perdure.core.errors import Transient
+from perdure.core.text import redact, shorten, well_formed
 
 _ERRORS = (
     ValueError,

@@ -6,23 +6,23 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from perdure.core.errors import BadInput, Unavailable, suggest
+from perdure.core.importing import digest_of, import_user_code
+from perdure.environments.backend import EnvironmentBackend
 from perdure.environments.counter import Counter
-from perdure.environments.desktop.resources import DesktopResources
+from perdure.environments.environment import Environment
 from perdure.environments.graders.expected_call import ExpectedCall
 from perdure.environments.graders.matching_schema import MatchingSchema
 from perdure.environments.graders.multiple_choice import MultipleChoice
-from perdure.environments.gym.resources import GymResources
-from perdure.environments.gym.routing import GYM
-from perdure.environments.gym.server import GymServers
-from perdure.environments.harbor.resources import HarborResources
-from perdure.environments.harbor.task import HARBOR
-from perdure.environments.importing import digest_of, import_user_code
-from perdure.environments.in_process import InProcess
-from perdure.environments.python import Environment
-from perdure.environments.resources import Resources
-from perdure.errors import BadInput, Unavailable, suggest
+from perdure.environments.python_backend import PythonBackend
+from perdure.integrations.harbor.backend import HarborBackend
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.nemo_gym.backend import GymBackend
+from perdure.integrations.nemo_gym.routing import GYM
+from perdure.integrations.nemo_gym.server import GymServers
+from perdure.integrations.osworld.backend import DesktopBackend
+from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal.plan import Plan
-from perdure.recipe.desktop import DESKTOP
 from perdure.recipe.schema import EnvironmentSpec
 from perdure.sandboxes.pools import Providers
 
@@ -77,7 +77,7 @@ class Catalog:
         self.servers = GymServers()
         self.providers = Providers()
         self._classes: dict[tuple[str, str | None], type[Environment] | None] = {}
-        self._resources = LRUCache[tuple[str, str | None], Resources](256)
+        self._resources = LRUCache[tuple[str, str | None], EnvironmentBackend](256)
 
     async def aclose(self) -> None:
         await self.servers.aclose()
@@ -97,21 +97,21 @@ class Catalog:
     def has(self, name: str, digest: str | None) -> bool:
         return name in SHIPPED or (name.rpartition(":")[2], digest) in self._classes
 
-    def resources(self, plan: Plan) -> Resources:
+    def resources(self, plan: Plan) -> EnvironmentBackend:
         if plan.recipe.environment.type == HARBOR:
             env = plan.prompt.fields["env"] if plan.prompt else {}
-            return HarborResources(plan.recipe, plan.salt, env, self.providers)
+            return HarborBackend(plan.recipe, plan.salt, env, self.providers)
         if plan.recipe.environment.type == DESKTOP:
-            return DesktopResources(plan.recipe, plan.salt, self.providers)
+            return DesktopBackend(plan.recipe, plan.salt, self.providers)
         return self.plain(plan.recipe.environment, plan.code)
 
-    def plain(self, spec: EnvironmentSpec, digest: str | None) -> Resources:
+    def plain(self, spec: EnvironmentSpec, digest: str | None) -> EnvironmentBackend:
         """Those that need nothing of a run but their own section of its recipe."""
         if spec.type == GYM:
-            return GymResources(spec, self.servers)
+            return GymBackend(spec, self.servers)
         key = (spec.model_dump_json(), digest)
         if key not in self._resources:
-            self._resources[key] = InProcess(self._class(spec.type, digest), spec.fields)
+            self._resources[key] = PythonBackend(self._class(spec.type, digest), spec.fields)
         return self._resources[key]
 
     def _class(self, name: str, digest: str | None) -> type[Environment]:

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure.environments.python import TOOL_MARK, Environment
+from perdure.core.errors import BadInput, Fault, suggest
+from perdure.core.text import one_line
+from perdure.core.types import Json
+from perdure.environments.environment import TOOL_MARK, Environment
 from perdure.environments.state import from_json, save
 from perdure.environments.tools import Tool
 from perdure.environments.user_code import describe
-from perdure.errors import BadInput, Fault, suggest
-from perdure.text import one_line
-from perdure.types import Json
 
 _HOOKS = {"seed": ["task"], "verify": ["task", "response"], "close": []}
 

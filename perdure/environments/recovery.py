@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from perdure.errors import LOST, Fault, Spent
+from perdure.core.errors import LOST, Exhausted, Fault
+from perdure.core.text import printable, redact, shorten
+from perdure.core.types import StepName
 from perdure.journal.episode import Episode
 from perdure.journal.record import OUT_OF_TIME, Loss
 from perdure.recipe.schema import EnvironmentSpec
-from perdure.text import printable, redact, shorten
-from perdure.types import StepName
 
 MAX_LOSSES = 10
 """So many with no progress between, and the call itself is probably what kills the server."""
@@ -29,7 +29,7 @@ def loss_of(
         remedy = "restart"
     cause = shorten(printable(redact(str(fault))), 1500)
     if remedy == "fail":
-        raise Spent(fault.kind, f"{cause} `environment.recovery: fail` forbids a replay.")
+        raise Exhausted(fault.kind, f"{cause} `environment.recovery: fail` forbids a replay.")
     loss = Loss(step=step, kind=fault.kind, cause=cause, remedy=remedy)
     if remedy == "restart":
         check_restart(spec, episode, loss, finished=finished)
@@ -46,7 +46,9 @@ def check_tries(episode: Episode, fault: Fault, tries: int) -> None:
     """Each try at a step in doubt has a new session, so Temporal cannot count them."""
     kinds = (*episode.losses, fault.kind)
     if len(kinds) >= MAX_LOSSES or len(kinds) - kinds.count(LOST) >= tries:
-        raise Spent(fault.kind, f"{fault} That makes {len(kinds)} tries, each in a new session.")
+        raise Exhausted(
+            fault.kind, f"{fault} That makes {len(kinds)} tries, each in a new session."
+        )
 
 
 def check_restart(
@@ -75,7 +77,7 @@ def check_restart(
         reason = "It has had its environment.max_restarts."
     else:
         return
-    raise Spent(loss.kind, " ".join(filter(None, (loss.cause, why, reason))))
+    raise Exhausted(loss.kind, " ".join(filter(None, (loss.cause, why, reason))))
 
 
 def _retried_after_a_loss(episode: Episode) -> bool:

@@ -5,16 +5,16 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from perdure import keys
+from perdure.core import keys
+from perdure.core.errors import Fault
+from perdure.core.items import text_of, user_message
+from perdure.core.text import one_line, shorten
+from perdure.core.types import Json, ToolCall
+from perdure.environments.backend import EnvironmentBackend, Session, ToolResult
 from perdure.environments.bad_values import BadValue
-from perdure.environments.resources import Observed, Resources, Session
-from perdure.errors import Fault
-from perdure.items import text_of, user_message
 from perdure.journal.delta import patched
-from perdure.journal.kept import last_attempt
+from perdure.journal.inherit import since_restart
 from perdure.journal.record import OUT_OF_TIME, Difference, Record
-from perdure.text import one_line, shorten
-from perdure.types import Json, ToolCall
 
 
 class Diverged(Exception):
@@ -28,10 +28,10 @@ def words(at: Difference) -> str:
 
 
 async def replay(
-    resources: Resources, session: Session, records: list[Record], *, strict: bool = True
-) -> tuple[Observed, Difference | None]:
+    resources: EnvironmentBackend, session: Session, records: list[Record], *, strict: bool = True
+) -> tuple[ToolResult, Difference | None]:
     """If `strict`, a difference raises Diverged. Otherwise the first is returned."""
-    first = len(records) - len(last_attempt(records))
+    first = len(records) - len(since_restart(records))
     seeded = seen = await resources.seed(replace(session, state={}))
     try:
         found, turn, pending = _at_the_seed(resources, records[first], seen), 0, list[ToolCall]()
@@ -60,8 +60,8 @@ async def replay(
 
 
 async def _again(
-    resources: Resources, session: Session, call: ToolCall, record: Record
-) -> Observed | None:
+    resources: EnvironmentBackend, session: Session, call: ToolCall, record: Record
+) -> ToolResult | None:
     """None if the call never came back, or raises what it raised before."""
     if record.cut_off:
         return None
@@ -73,7 +73,9 @@ async def _again(
         return None
 
 
-def _at_the_seed(resources: Resources, record: Record, seen: Observed) -> Difference | None:
+def _at_the_seed(
+    resources: EnvironmentBackend, record: Record, seen: ToolResult
+) -> Difference | None:
     now = (user_message(seen.content),) if seen.content else ()
     if keys.cut(record.observation) != now:
         return Difference(turn=0, step="the seed", was=_said(record.observation), now=_said(now))
@@ -90,7 +92,7 @@ def _at_the_seed(resources: Resources, record: Record, seen: Observed) -> Differ
     return None
 
 
-def _at_a_call(turn: int, call: ToolCall, record: Record, seen: Observed) -> Difference | None:
+def _at_a_call(turn: int, call: ToolCall, record: Record, seen: ToolResult) -> Difference | None:
     ended_alike = seen.turn is None or seen.ending == record.termination
     same = seen.digest(call) == record.result or seen.items(call) == keys.cut(record.items)
     if ended_alike and same:

@@ -1,9 +1,9 @@
 """An environment's fields as JSON. State that would change on the way is refused, not scored."""
 
-from perdure.environments.python import Environment
-from perdure.errors import Permanent
-from perdure.text import one_line, parse_json
-from perdure.types import Json
+from perdure.core.errors import Permanent
+from perdure.core.text import one_line, parse_json
+from perdure.core.types import Json
+from perdure.environments.environment import Environment
 
 _DATA = (bool, int, float, str, bytes, list, tuple, set, dict)
 _TYPE_IT = "Give each field the exact type of what it holds, such as dict[int, tuple[int, int]]."

@@ -8,8 +8,8 @@ from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from perdure.text import one_line
-from perdure.types import Json
+from perdure.core.text import one_line
+from perdure.core.types import Json
 
 
 class _Untitled(GenerateJsonSchema):

@@ -15,10 +15,10 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from perdure.environments.resources import Content
-from perdure.errors import Permanent
-from perdure.text import one_line, redact, shorten, well_formed
-from perdure.types import EpisodeId, Image, Json
+from perdure.core.errors import Permanent
+from perdure.core.text import one_line, redact, shorten, well_formed
+from perdure.core.types import EpisodeId, Image, Json
+from perdure.environments.backend import Content
 
 MAX_OBSERVATION = 64 * 1024 * 1024
 _in_threads: dict[Future[Any], tuple[EpisodeId, str]] = {}

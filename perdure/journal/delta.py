@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from perdure.types import Json
+from perdure.core.types import Json
 
 
 def diff(old: Any, new: Any) -> Json | None:

@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import NamedTuple, TypeVar
 
-from perdure.errors import BadInput, DamagedJournal
-from perdure.types import Value
+from perdure.core.errors import BadInput, DamagedJournal
+from perdure.core.types import Value
 
 FORMAT = 2
 V = TypeVar("V", bound=Value)

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from perdure.items import ECHO, by_model
+from perdure.core.items import ECHO, by_model
+from perdure.core.reply import Reply
+from perdure.core.tokens import Tokens, with_tokens
+from perdure.core.types import EpisodeId, Failure, Json, StepName, ToolCall, Verdict, Version
 from perdure.journal.delta import patched
 from perdure.journal.record import (
-    AGENTS_TURN,
+    AGENT_STEPS,
     OUT_OF_TIME,
     Branch,
     Difference,
     Loss,
     Record,
-    Reply,
     Trouble,
 )
-from perdure.journal.tokens import Tokens, with_tokens
-from perdure.types import EpisodeId, Failure, Json, StepName, ToolCall, Verdict, Version
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Episode:
             retries=was.retries + record.retries + in_vain,
             rebuilds=was.rebuilds + record.rebuilt,
             seconds=was.seconds + seconds,
-            agent_seconds=was.agent_seconds + seconds * (record.step in AGENTS_TURN),
+            agent_seconds=was.agent_seconds + seconds * (record.step in AGENT_STEPS),
         )
         if record.step == "tool" and was.pending and not record.lost:
             now = now._with_result(was.pending[0].name, record)

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from dataclasses import dataclass
 
-from perdure.errors import DamagedJournal
+from perdure.core.errors import DamagedJournal
 from perdure.journal.store import Store
 
 

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from perdure.home import keep_private
+from perdure.core.home import keep_private
 
 
 class FolderStore:

@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from perdure.errors import BadInput, PerdureError
+from perdure.core.errors import BadInput, PerdureError
+from perdure.core.types import check_run_id
 from perdure.journal.envelope import NewerFormat
 from perdure.journal.journal import DELETED, Journal
 from perdure.journal.run import RunState
-from perdure.journal.store import Lasting
-from perdure.types import check_run_id
+from perdure.journal.store import ManagedStore
 
 
 class Stored(NamedTuple):
@@ -18,13 +18,13 @@ class Stored(NamedTuple):
     """Or why it cannot be read."""
 
 
-async def stored_runs(store: Lasting) -> AsyncIterator[Stored]:
+async def stored_runs(store: ManagedStore) -> AsyncIterator[Stored]:
     for name in sorted(await store.folders()):
         if stored := await _stored(store, name):
             yield stored
 
 
-async def delete_run(store: Lasting, run: str) -> int:
+async def delete_run(store: ManagedStore, run: str) -> int:
     """The bytes that this freed."""
     if not (stored := await _stored(store, check_run_id(run))):
         raise BadInput(f"The journal at {store.url} has no run {run!r}. See `perdure runs`.")
@@ -47,7 +47,7 @@ async def delete_run(store: Lasting, run: str) -> int:
     return stored.size
 
 
-async def _stored(store: Lasting, name: str) -> Stored | None:
+async def _stored(store: ManagedStore, name: str) -> Stored | None:
     """None for a folder that is somebody else's, or that has been emptied."""
     marks = [await store.get(key) for key in (f"{name}/plans/000000", f"{DELETED}/{name}")]
     if marks == [None, None] or not (size := await store.size(name)):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
+from perdure.core.types import Image, Json
 from perdure.journal.files import Files
-from perdure.types import Image, Json
 
 REFERENCE = re.compile(r"images/[0-9a-f]{32}\.(png|jpeg)")
 INLINE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,([A-Za-z0-9+/]*[A-Za-z0-9+/]{2})=*")

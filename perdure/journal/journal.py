@@ -11,7 +11,9 @@ from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache, TTLCache
 
-from perdure.errors import BadInput, MissingRecord
+from perdure.core.errors import BadInput, MissingRecord
+from perdure.core.log import log, said_lately
+from perdure.core.types import EpisodeId, Value, Version, check_run_id
 from perdure.journal.envelope import Sealed, V, seal, unseal
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files
@@ -19,8 +21,6 @@ from perdure.journal.plan import Page, PageRef, Plan, Row
 from perdure.journal.record import Record
 from perdure.journal.run import Command, Entry, Gate, RunState
 from perdure.journal.store import Store
-from perdure.log import log, said_lately
-from perdure.types import EpisodeId, Value, Version, check_run_id
 
 T = TypeVar("T")
 DELETED = ".deleted"
@@ -32,7 +32,7 @@ class UnknownRun(BadInput):
     pass
 
 
-async def patiently(read: Callable[[], Awaitable[T]]) -> T:
+async def retry_io(read: Callable[[], Awaitable[T]]) -> T:
     """Wait out an outage of the store."""
     while True:
         try:
@@ -146,7 +146,7 @@ class Journal:
             return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
         return await self.episode(episode.id, episode.call)
 
-    def vouch(self, episode: Episode, position: int, digest: str) -> None:
+    def check_position(self, episode: Episode, position: int, digest: str) -> None:
         """Check `episode` against what Temporal was told of it."""
         if episode.position < position:
             raise self._missing(episode, episode.position)

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from perdure import keys
+from perdure.core import keys
+from perdure.core.log import log, said_lately
 from perdure.journal.delta import diff, patched
 from perdure.journal.episode import Episode
 from perdure.journal.record import Record
-from perdure.log import log, said_lately
 
 
 def keyless(record: Record, episode: Episode) -> Record:

@@ -3,8 +3,8 @@
 import hmac
 from bisect import bisect_right
 
+from perdure.core.types import EpisodeId, Json, Value
 from perdure.recipe.schema import Recipe
-from perdure.types import EpisodeId, Json, Value
 
 
 class Row(Value):

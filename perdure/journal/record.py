@@ -1,30 +1,9 @@
 """What one step adds to an episode. Its defaults are not stored, and so are part of the format."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from perdure.journal.tokens import Tokens
-from perdure.types import Failure, Json, StepName, ToolCall, Value, Verdict, Version
-
-
-class Reply(Value):
-    """A model's reply, less its items."""
-
-    raw: Json
-    """The body as the server sent it, less the token ids, which are in `tokens`."""
-    details: Json
-    """The same in the Responses API's terms: id, model, status, usage."""
-    reasoning_field: str | None = None
-    """Where a Chat Completions server put its reasoning, and so expects it back."""
-    echo: Json | None = None
-    """The fields of a Chat Completions message that its items cannot give back as they came."""
-    ending: str | None = None
-    """Why the reply is no finished answer, such as a cut-off, a filter or a refusal."""
-    tokens: Tokens | None = None
-    policy_version: Version | None = None
-
-    def since(self, sequence: tuple[int, ...]) -> Self:
-        """Less the token ids that the episode already has."""
-        return self.model_copy(update={"tokens": self.tokens and self.tokens.since(sequence)})
+from perdure.core.reply import Reply
+from perdure.core.types import Failure, Json, StepName, ToolCall, Value, Verdict
 
 
 class Loss(Value):
@@ -44,7 +23,7 @@ class Trouble(Value):
     """How many the run had then. It may grow, and its log must still be read the same way."""
 
 
-class Asked(Value):
+class RecordedRequest(Value):
     """A request to the gateway, as what is new since the call `base`."""
 
     attempt: int
@@ -134,7 +113,7 @@ class Record(Value):
     agent_limit: float | None = None
     """On a seed: the seconds that the task itself gives its agent."""
     amended: tuple[str, ...] = ()
-    asked: Asked | None = None
+    asked: RecordedRequest | None = None
     call: int | None = None
     """The number of the gateway's call that this tells of."""
     billed: float = 0
@@ -150,5 +129,5 @@ class Record(Value):
 
 
 OUT_OF_TIME = "agent_time_limit"
-AGENTS_TURN = ("activate", "model", "tool")
+AGENT_STEPS = ("activate", "model", "tool")
 """The steps that count against the agent's own time."""

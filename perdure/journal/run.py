@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from perdure.core.types import Failure, Value, Version
 from perdure.journal.plan import Plan
 from perdure.journal.record import Trouble
-from perdure.types import Failure, Value, Version
 
 Slot: TypeAlias = tuple[int, int]
 """An episode's task and repeat."""

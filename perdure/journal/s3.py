@@ -13,8 +13,8 @@ from functools import cached_property
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from perdure.errors import BadInput
-from perdure.text import one_line, redact
+from perdure.core.errors import BadInput
+from perdure.core.text import one_line, redact
 
 _URL = re.compile(r"(?i:s3)://([A-Za-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)
 _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[\w:.]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.ASCII)

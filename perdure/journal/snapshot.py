@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import IO, Any
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
+from perdure.core.types import Json
 from perdure.journal.envelope import Sealed, seal, unseal
 from perdure.journal.files import digest_of
 from perdure.journal.plan import Page, PageRef, Row
-from perdure.rows import Numbering
-from perdure.types import Json
+from perdure.recipe.rows import Numbering
 
 _PAGE_ROWS = 256
 _PAGE_BYTES = 256 * 1024

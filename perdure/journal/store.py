@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 from perdure.journal.folder import FolderStore
 
 _PROBE = ".probe"
@@ -27,7 +27,7 @@ class Store(Protocol):
         """Store `data` whole and durably unless `key` exists. True if this call stored it."""
 
 
-class Lasting(Store, Protocol):
+class ManagedStore(Store, Protocol):
     """One that users keep their runs in."""
 
     def exists(self) -> bool:
@@ -41,7 +41,7 @@ class Lasting(Store, Protocol):
     async def delete(self, folder: str) -> None: ...
 
 
-def open_store(url: str) -> Lasting:
+def open_store(url: str) -> ManagedStore:
     if "://" not in url:
         return FolderStore(Path(url).expanduser())
     if url.startswith(("file:///", "file://localhost/")):

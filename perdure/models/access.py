@@ -2,10 +2,10 @@
 
 import httpx
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
+from perdure.core.text import api_key
 from perdure.recipe.schema import ModelSpec
 from perdure.recipe.variables import filled, variable
-from perdure.text import api_key
 
 
 def headers_for(model: ModelSpec, *, azure: bool) -> httpx.Headers:

@@ -6,16 +6,16 @@ import re
 import time
 from contextlib import suppress
 
-from perdure.errors import Fault, Permanent, Transient, Unavailable
-from perdure.items import by_model, text_of, user_message
+from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.items import by_model, text_of, user_message
+from perdure.core.types import Json
 from perdure.journal.episode import Episode
 from perdure.journal.run import IGNORED, REFUSED
 from perdure.models import ollama
 from perdure.models.finish import LEFT_AS_TEXT, OVERFLOW
 from perdure.models.server import ModelServer
 from perdure.models.text_calls import TextCall, text_call
-from perdure.models.wire import Answer, Api, forces_a_call, tokens_read
-from perdure.types import Json
+from perdure.models.wire import Answer, ModelApi, forces_a_call, tokens_read
 
 # A tokeniser makes at least one token of each of these. A word runs on through all that is not
 # ASCII, since many scripts write vowels as marks, which are no letters.
@@ -59,7 +59,7 @@ class Auditor:
         self._parses: set[str] = set()
         self._shown_tools: set[str] = set()
 
-    async def checked(self, api: Api, body: Json, answer: Answer) -> Answer:
+    async def checked(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
         """The answer with its true ending. Raises Permanent if it is not one to that request."""
         self._check_token_ids(body, answer)
         answer = await self._check_prompt(body, answer)
@@ -85,7 +85,7 @@ class Auditor:
         if now < (least * 0.75 if "provider" in answer.reply.raw else least):
             raise Truncated(self._server.url, f"it counted {was} tokens, and now {now} for more")
 
-    async def has_hung(self, api: Api, model: str | None) -> bool:
+    async def has_hung(self, api: ModelApi, model: str | None) -> bool:
         """A long sample and a hung server look alike, until the server is asked for a short one."""
         if self._server.quiet_for() < _LONG_CALL:
             return False
@@ -132,7 +132,7 @@ class Auditor:
                 raise Truncated(url, f"it counted {read} tokens in {pieces} words")
         return answer
 
-    async def _check_tools(self, api: Api, body: Json, answer: Answer) -> Answer:
+    async def _check_tools(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
         model, url = body.get("model", ""), self._server.url
         names = [str((tool.get("function") or tool).get("name")) for tool in body["tools"]]
         left = text_call(_said(answer), names)
@@ -158,7 +158,7 @@ class Auditor:
             )
         return answer
 
-    async def _can_parse(self, api: Api, body: Json) -> bool:
+    async def _can_parse(self, api: ModelApi, body: Json) -> bool:
         """One call that was left as text may be the model's slip, so others get their say."""
         model = body.get("model", "")
         if model not in self._parses:
@@ -172,7 +172,7 @@ class Auditor:
                 busy = time.monotonic()
         return model in self._parses
 
-    async def _hides_tools(self, api: Api, body: Json, read: int) -> bool:
+    async def _hides_tools(self, api: ModelApi, body: Json, read: int) -> bool:
         """It is asked only if the prompt's own text could explain all the tokens that it read."""
         model = body.get("model", "")
         if model in self._shown_tools or read < _SHORTEST_TEMPLATE:
@@ -189,7 +189,9 @@ class Auditor:
         self._shown_tools.add(model)
         return False
 
-    async def _probe(self, api: Api, body: Json, tools: list[Json], limit: int) -> Answer | None:
+    async def _probe(
+        self, api: ModelApi, body: Json, tools: list[Json], limit: int
+    ) -> Answer | None:
         """A small call of Perdure's own, which belongs to no episode."""
         request = {"input": [user_message("Call the tool ping.")], "max_output_tokens": limit}
         request |= {"tools": tools} if tools else {}

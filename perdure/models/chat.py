@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from perdure.items import ECHO, assistant_message, reasoning_of, text_of, type_of
-from perdure.journal.record import Reply
-from perdure.journal.tokens import FIELDS, Tokens
+from perdure.core.items import ECHO, assistant_message, reasoning_of, text_of, type_of
+from perdure.core.reply import Reply
+from perdure.core.tokens import FIELDS, Tokens
+from perdure.core.types import Json
 from perdure.models import streams
 from perdure.models.finish import REFUSAL, ending_of
 from perdure.models.wire import Answer, check_sampled, details, function_call, take_tokens
-from perdure.types import Json
 
 PATH = "chat/completions"
 assemble = streams.chat_completion

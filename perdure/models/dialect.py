@@ -6,10 +6,10 @@ Each of these refusals comes before any sampling, so asking again is no second s
 import re
 from dataclasses import dataclass
 
-from perdure.errors import Fault
+from perdure.core.errors import Fault
+from perdure.core.types import Json
 from perdure.models.faults import REJECTED
 from perdure.models.finish import OVERFLOW
-from perdure.types import Json
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _WINDOW = re.compile(r"context (?:length|window|size) (?:is|of) (\d+)", re.IGNORECASE)

@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.text import one_line, redact
+from perdure.core.types import Json
 from perdure.journal.run import FORBIDDEN, REFUSED
 from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE, PutOff
-from perdure.text import one_line, redact
-from perdure.types import Json
 
 BUSY = "model_busy"
 REJECTED = "model_rejected"

@@ -1,6 +1,6 @@
 """What a reply's finish reason means. Only one that is known to be normal is normal."""
 
-from perdure.errors import Transient
+from perdure.core.errors import Transient
 
 CUT_OFF = "max_output_tokens"
 OVERFLOW = "context_overflow"

@@ -3,9 +3,9 @@
 import json
 from contextlib import suppress
 
-from perdure.journal.record import Reply
+from perdure.core.reply import Reply
+from perdure.core.types import Json
 from perdure.models.server import ModelServer
-from perdure.types import Json
 
 
 async def window_of(server: ModelServer, reply: Reply) -> int | None:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from perdure.errors import Permanent, Transient
+from perdure.core.errors import Permanent, Transient
+from perdure.core.text import one_line, parse_json, redact, well_formed
 from perdure.models.faults import classify
 from perdure.models.streams import events
-from perdure.models.wire import Answer, Api
-from perdure.text import one_line, parse_json, redact, well_formed
+from perdure.models.wire import Answer, ModelApi
 
 MAX_REPLY = 64 * 1024 * 1024
 MAX_STREAM = 4 * MAX_REPLY
@@ -20,7 +20,7 @@ def is_stream(response: httpx.Response) -> bool:
     return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
 
 
-async def read_body(response: httpx.Response, api: Api | None) -> str:
+async def read_body(response: httpx.Response, api: ModelApi | None) -> str:
     if not (api and is_stream(response)):
         chunks = [chunk async for chunk in _up_to(MAX_REPLY, response)]
         return b"".join(chunks).decode("utf-8-sig", "replace")
@@ -43,7 +43,7 @@ async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
         yield chunk
 
 
-def decoded(api: Api, url: str, text: str, label: str) -> Answer:
+def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
     try:
         body = parse_json(text)
         # Some gateways send an error with status 200, and a stream has no other way to.

@@ -2,49 +2,26 @@
 
 import hashlib
 
+from perdure.core.types import Json
 from perdure.models import chat, responses
-from perdure.models.wire import Api
+from perdure.models.wire import ModelApi
+from perdure.recipe.rows import extra_body_of
+from perdure.recipe.sampling import SPELLINGS, sampling
 from perdure.recipe.schema import ModelSpec
-from perdure.rows import extra_body_of
-from perdure.types import Json
 
-APIS: dict[str, Api] = {"chat": chat, "responses": responses}
+APIS: dict[str, ModelApi] = {"chat": chat, "responses": responses}
 SPARSE = "_sparse"
 """In an agent's request: leave a message's null fields out, as LiteLLM does."""
 _TEMPLATE = "chat_template_kwargs"
-_SPELLINGS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "max_completion_tokens": "max_output_tokens",
-    "max_tokens": "max_output_tokens",
-    "max_output_tokens": "max_output_tokens",
-}
-
-
-def sampling(model: ModelSpec, params: Json) -> Json:
-    """Field by field: the flag, else the row, else the recipe. What nobody set is left out."""
-    weakest_first = (
-        model.extra_body,
-        vars(model.sampling),
-        extra_body_of(params),
-        params,
-        vars(model.override),
-    )
-    return {
-        name: layer[spelling]
-        for layer in weakest_first
-        for spelling, name in _SPELLINGS.items()
-        if layer.get(spelling) is not None
-    }
 
 
 def passed_on(model: ModelSpec, params: Json, api: str, request: Json) -> Json:
     """A request that an agent wrote itself. Its own sampling gives way only to the flags."""
     extra = extra_body(model, params)
-    body = {key: value for key, value in extra.items() if key not in _SPELLINGS} | request
+    body = {key: value for key, value in extra.items() if key not in SPELLINGS} | request
     limit = "max_completion_tokens" if "max_completion_tokens" in extra else "max_tokens"
     for name, value in sampling(model, params).items():
-        given = [key for key in _SPELLINGS if _SPELLINGS[key] == name and body.get(key) is not None]
+        given = [key for key in SPELLINGS if SPELLINGS[key] == name and body.get(key) is not None]
         if not given:
             body[limit if (api, name) == ("chat", "max_output_tokens") else name] = value
         elif getattr(model.override, name) is not None:
@@ -55,9 +32,7 @@ def passed_on(model: ModelSpec, params: Json, api: str, request: Json) -> Json:
 def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Json:
     """Raises ValueError for what the recipe's API cannot carry."""
     extra = extra_body(model, request)
-    own = {
-        k: v for k, v in request.items() if k not in _SPELLINGS and k not in ("metadata", SPARSE)
-    }
+    own = {k: v for k, v in request.items() if k not in SPELLINGS and k not in ("metadata", SPARSE)}
     if metadata := {k: v for k, v in request.get("metadata", {}).items() if k != "extra_body"}:
         own["metadata"] = metadata
     if model.name:
@@ -68,7 +43,7 @@ def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Js
     # Some servers take the output limit only under this name, so whoever uses it keeps it.
     if "max_completion_tokens" in extra | request and "max_tokens" in body:
         body["max_completion_tokens"] = body.pop("max_tokens")
-    return _unstreamed({key: value for key, value in extra.items() if key not in _SPELLINGS} | body)
+    return _unstreamed({key: value for key, value in extra.items() if key not in SPELLINGS} | body)
 
 
 def seeded(body: Json, repeat: int) -> Json:

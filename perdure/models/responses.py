@@ -1,11 +1,11 @@
 """The Responses API, which is also the form that transcripts are kept in."""
 
-from perdure.items import ECHO, type_of
-from perdure.journal.record import Reply
+from perdure.core.items import ECHO, type_of
+from perdure.core.reply import Reply
+from perdure.core.types import Json
 from perdure.models import streams
 from perdure.models.finish import CUT_OFF, REFUSAL, PutOff, ending_of
 from perdure.models.wire import Answer, check_sampled, details, function_call, take_tokens
-from perdure.types import Json
 
 PATH = "responses"
 assemble = streams.response

@@ -11,18 +11,18 @@ import httpx
 from cachetools import LRUCache
 from httpx_aiohttp import HttpxAiohttpClient
 
-from perdure.errors import BadInput, Permanent, Transient, Unavailable
-from perdure.log import log
+from perdure.core.errors import BadInput, Permanent, Transient, Unavailable
+from perdure.core.log import log
+from perdure.core.text import one_line, parse_json, redact
+from perdure.core.types import Json
+from perdure.core.urls import possible_bases, proxy_for
 from perdure.models.access import headers_for
 from perdure.models.dialect import Dialect, fitted, output_limit
 from perdure.models.faults import BUSY, REJECTED, classify
 from perdure.models.finish import CUT_OFF, OVERFLOW, PutOff
 from perdure.models.receiving import decoded, error_name, is_stream, read_body
-from perdure.models.wire import Answer, Api
+from perdure.models.wire import Answer, ModelApi
 from perdure.recipe.schema import ModelSpec
-from perdure.text import one_line, parse_json, redact
-from perdure.types import Json
-from perdure.urls import possible_bases, proxy_for
 
 _CUT = (408, 504, 524)
 _IDLE = 25
@@ -115,7 +115,7 @@ class ModelServer:
             await asyncio.sleep(_QUIET / 2 if quiet and self.up.is_set() else 0.5)
 
     async def complete(
-        self, api: Api, body: Json, caller: Hashable, turn: int, model: ModelSpec | None = None
+        self, api: ModelApi, body: Json, caller: Hashable, turn: int, model: ModelSpec | None = None
     ) -> Answer:
         """One sample. A request that is refused for its form alone is mended and sent again."""
         self.use(model := model or self._model)
@@ -148,7 +148,12 @@ class ModelServer:
         return {}
 
     async def _complete(
-        self, api: Api, body: Json, call: tuple[Hashable, int], model: ModelSpec, dialect: Dialect
+        self,
+        api: ModelApi,
+        body: Json,
+        call: tuple[Hashable, int],
+        model: ModelSpec,
+        dialect: Dialect,
     ) -> Answer:
         url, began = f"{self._bases[0]}/{api.PATH}", time.monotonic()
         self._waiting.setdefault(call[0], began)
@@ -177,7 +182,9 @@ class ModelServer:
     def _put_off_for(self, call: Hashable) -> float:
         return time.monotonic() - self._put_off.setdefault(call, time.monotonic())
 
-    async def _call(self, api: Api, body: Json, model: ModelSpec) -> tuple[httpx.Response, str]:
+    async def _call(
+        self, api: ModelApi, body: Json, model: ModelSpec
+    ) -> tuple[httpx.Response, str]:
         async with asyncio.timeout(None) as call:
             if not self.calls:
                 self._quiet_since = time.monotonic()
@@ -199,7 +206,7 @@ class ModelServer:
         route: str,
         body: Json | None,
         model: ModelSpec,
-        api: Api | None = None,
+        api: ModelApi | None = None,
         base: str = "",
     ) -> tuple[httpx.Response, str]:
         url = f"{base or self._bases[0]}/{route}{self._query}"

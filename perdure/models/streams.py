@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
-from perdure.types import Json
+from perdure.core.types import Json
 
 _GROWING_TEXT = frozenset(
     (

@@ -4,11 +4,11 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Protocol
 
-from perdure.items import text_of
-from perdure.journal.record import Reply
-from perdure.journal.tokens import FIELDS, Tokens
+from perdure.core.items import text_of
+from perdure.core.reply import Reply
+from perdure.core.tokens import FIELDS, Tokens
+from perdure.core.types import Json
 from perdure.models.finish import incomplete_reason
-from perdure.types import Json
 
 
 class Answer(NamedTuple):
@@ -22,7 +22,7 @@ class Answer(NamedTuple):
         return self._replace(reply=self.reply.model_copy(update=update))
 
 
-class Api(Protocol):
+class ModelApi(Protocol):
     """Implemented by the modules `chat` and `responses`."""
 
     PATH: str

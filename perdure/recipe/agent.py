@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from perdure.core.urls import check_address, check_agent_url, check_gateway_url
 from perdure.recipe.section import Count, Program, Section, Variable, Word, as_word
-from perdure.urls import check_address, check_agent_url, check_gateway_url
 
 NAMED_PROMPTS = ("builtin", "upstream")
 OR_BUILTIN = "or use Perdure's own prompt, whose scores will differ: --set agent.prompt=builtin"

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from perdure.errors import BadInput, suggest
+from perdure.core.errors import BadInput, suggest
+from perdure.core.text import redact, shorten
+from perdure.core.types import Json
 from perdure.recipe import secrets
 from perdure.recipe.agent import NAMED_PROMPTS
 from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.section import Section
 from perdure.recipe.yaml_file import parse_yaml, read_yaml
-from perdure.text import redact, shorten
-from perdure.types import Json
 
 RecipeSource: TypeAlias = str | Path | Mapping[str, Any]
 _SHIPPED = Path(str(resources.files("perdure.configs")))

@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from perdure.core.urls import check_provider_url
 from perdure.recipe.duration import Duration
 from perdure.recipe.section import Section, Variable
-from perdure.urls import check_provider_url
 
 Url = Annotated[str, AfterValidator(check_provider_url)]
 _HOSTED = {"url", "key_variable", "images"}

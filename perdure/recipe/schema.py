@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator
 
+from perdure.core.types import Version
+from perdure.core.urls import check_environment_url, check_model_url
+from perdure.integrations.osworld.options import DESKTOP, DesktopSpec
 from perdure.recipe.agent import AgentSpec
-from perdure.recipe.desktop import DESKTOP, DesktopSpec
 from perdure.recipe.duration import Duration
 from perdure.recipe.sandboxes import Pools
 from perdure.recipe.section import Count, Number, Section, Variable, Whole, Word, Words, listed
-from perdure.types import Version
-from perdure.urls import check_environment_url, check_model_url
 
 EnvironmentUrl = Annotated[str, AfterValidator(check_environment_url)]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from perdure import keys
+from perdure.core import keys
 from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.variables import filled, names_in
 

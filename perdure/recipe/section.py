@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from perdure.types import Value
+from perdure.core.types import Value
 
 
 def _not_a_flag(value: Any) -> Any:

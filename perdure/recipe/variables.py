@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 
 _REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 

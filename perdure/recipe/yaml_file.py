@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from perdure.errors import BadInput
-from perdure.files import MAX_CHARACTERS, read_text
-from perdure.text import MAX_NESTING
+from perdure.core.errors import BadInput
+from perdure.core.files import MAX_CHARACTERS, read_text
+from perdure.core.text import MAX_NESTING
 
 MAX_VALUES = 50_000
 _LAYOUT = re.compile(r"^[ \xa0]*(?:[\w-]+:[ \xa0]+)?", re.MULTILINE)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 
-from perdure.errors import Transient
+from perdure.core.errors import Transient
+from perdure.core.text import ending_of
 from perdure.sandboxes.sandbox import ERROR, HOME, Ran, Sandbox
-from perdure.text import ending_of
 
 KEPT = 64 * 1024
 """Bytes of output, from each end."""

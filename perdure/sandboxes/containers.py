@@ -5,15 +5,15 @@ import json
 import re
 import socket
 
-from perdure.errors import Transient
+from perdure.core.errors import Transient
+from perdure.core.text import ending_of
+from perdure.core.types import Json
 from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.images import Images
 from perdure.sandboxes.inside import socket_in
 from perdure.sandboxes.sandbox import ERROR, Fetch, Found, Gone, Label, Ran, Sandbox
-from perdure.sandboxes.spec import MAIN, Service, Spec
-from perdure.text import ending_of
-from perdure.types import Json
+from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 
 # As process 1 this shell cannot be killed from inside, and it reaps what commands leave behind.
 _IDLE = ("sh", "-c", "trap '' INT; while :; do sleep 86400 & wait; done")
@@ -37,7 +37,7 @@ class Containers:
         self._engine = Engine(engine)
         self._images = Images(self._engine)
 
-    async def create(self, label: Label, spec: Spec, fetch: Fetch) -> str:
+    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
         id, services = label.name, spec.services
         images = {n: await self._images.get(s.image, spec, fetch) for n, s in services.items()}
         await self._create_shared(label, spec)
@@ -102,7 +102,7 @@ class Containers:
     async def aclose(self) -> None:
         """It holds nothing open."""
 
-    async def _create_shared(self, label: Label, spec: Spec) -> None:
+    async def _create_shared(self, label: Label, spec: SandboxSpec) -> None:
         services = spec.services.values()
         networks = {name for s in services for name in s.networks} if spec.composed else set()
         volumes = {volume.partition(":")[0] for s in services for volume in s.volumes}
@@ -113,7 +113,7 @@ class Containers:
                 if not await self._inspect(kind, f"{label.name}.{name}"):
                     await self._engine(kind, "create", *flags, f"{label.name}.{name}")
 
-    async def _create(self, label: Label, spec: Spec, name: str, image: str) -> None:
+    async def _create(self, label: Label, spec: SandboxSpec, name: str, image: str) -> None:
         id, service, podman = label.name, spec.services[name], self._engine.name == "podman"
         flags = [f"--name={id}.{name}", "--no-healthcheck", "--pids-limit=8192", *_tags(label)]
         flags += ["--http-proxy=false"] * podman
@@ -137,7 +137,7 @@ class Containers:
             command = (*service.entrypoint[1:], *command)
         await self._engine("create", *flags, *service.flags, image, *command)
 
-    async def _start(self, id: str, spec: Spec, name: str, fetch: Fetch) -> None:
+    async def _start(self, id: str, spec: SandboxSpec, name: str, fetch: Fetch) -> None:
         service, container = spec.services[name], f"{id}.{name}"
         for network, aliases in list(service.networks.items())[1:]:
             about = await self._inspect("container", container)

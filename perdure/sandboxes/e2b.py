@@ -9,7 +9,7 @@ from cachetools import TTLCache
 from perdure.recipe.sandboxes import Pool
 from perdure.sandboxes.remote import Remote
 from perdure.sandboxes.sandbox import Label
-from perdure.sandboxes.spec import Spec
+from perdure.sandboxes.spec import SandboxSpec
 
 _STATUSES: dict[type[Exception], int] = {
     e2b.AuthenticationException: 401,
@@ -48,7 +48,7 @@ class E2B(Remote):
             return getattr(error, "status_code", None) or 500
         return None
 
-    async def _create(self, label: Label, spec: Spec, image: str) -> str:
+    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str:
         allowed = {"allow_out": list(spec.allowed_hosts), "deny_out": [e2b.ALL_TRAFFIC]}
         wanted: dict[str, Any] = {
             "cpu_count": _RECENT and spec.main.cpus and math.ceil(spec.main.cpus),

@@ -3,10 +3,10 @@
 import asyncio
 import shutil
 
-from perdure.errors import Transient, Unavailable
+from perdure.core.errors import Transient, Unavailable
+from perdure.core.text import ending_of
 from perdure.sandboxes.programs import run_program
 from perdure.sandboxes.sandbox import ERROR, MIB, Ran
-from perdure.text import ending_of
 
 ENGINES = ("podman", "docker")
 

@@ -7,12 +7,12 @@ import re
 import shlex
 from collections import defaultdict
 
-from perdure.errors import Fault, Permanent, Transient
+from perdure.core.errors import Fault, Permanent, Transient
+from perdure.core.text import ending_of
 from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.sandbox import MIB, Fetch
-from perdure.sandboxes.spec import Build, Health, Spec
-from perdure.text import ending_of
+from perdure.sandboxes.spec import Build, Health, SandboxSpec
 
 _REFUSED_PULL = re.compile("denied|unauthorized|manifest unknown|not found|invalid reference")
 
@@ -22,7 +22,7 @@ class Images:
         self._engine = engine
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    async def get(self, image: str | Build, spec: Spec, fetch: Fetch) -> str:
+    async def get(self, image: str | Build, spec: SandboxSpec, fetch: Fetch) -> str:
         """A built image is named after what went into it, so every run and repeat shares it."""
         made_of = hashlib.sha256(f"{spec.files} {image}".encode()).hexdigest()[:24]
         name = image if isinstance(image, str) else f"localhost/perdure-task:{made_of}"

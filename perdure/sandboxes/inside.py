@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from perdure.errors import Permanent
-from perdure.text import ending_of
+from perdure.core.errors import Permanent
+from perdure.core.text import ending_of
 
 _SEND = (
     "import socket as s; new = s.socket(); s.send_fds(s.socket(fileno=0), [b'.'], [new.fileno()])"

@@ -13,11 +13,11 @@ from opensandbox.config import ConnectionConfig
 from opensandbox.models.execd import RunCommandOpts
 from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule, SandboxFilter
 
+from perdure.core.urls import proxy_for
 from perdure.recipe.sandboxes import Pool
 from perdure.sandboxes.remote import Remote
 from perdure.sandboxes.sandbox import Label
-from perdure.sandboxes.spec import Spec
-from perdure.urls import proxy_for
+from perdure.sandboxes.spec import SandboxSpec
 
 _STARTING = timedelta(minutes=10)
 _ENDED = ("Stopping", "Terminated", "Failed")
@@ -74,7 +74,7 @@ class OpenSandbox(Remote):
             return 400
         return 500 if isinstance(error, exceptions.SandboxReadyTimeoutException) else None
 
-    async def _create(self, label: Label, spec: Spec, image: str) -> str:
+    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str:
         main = spec.main
         wanted = {
             "cpu": main.cpus and f"{main.cpus:g}",

@@ -5,12 +5,12 @@ import os
 import socket
 from collections.abc import Callable
 
-from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.types import Json
 from perdure.recipe.sandboxes import Pool, Pools
 from perdure.sandboxes.containers import Containers
-from perdure.sandboxes.sandbox import Provider
-from perdure.sandboxes.spec import Spec
-from perdure.types import Json
+from perdure.sandboxes.sandbox import SandboxProvider
+from perdure.sandboxes.spec import SandboxSpec
 
 _ENGINE_SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINERS_STORAGE_CONF")
 
@@ -33,7 +33,7 @@ def pool_for(pools: Pools, gpus: int) -> Pool:
     )
 
 
-def check(pool: Pool, spec: Spec) -> None:
+def check(pool: Pool, spec: SandboxSpec) -> None:
     """Raises ValueError for what the pool cannot honour."""
     provider, types = pool.provider, [kind.lower() for kind in spec.gpu_types]
     if spec.gpus and types and (pool.gpu_type or "").lower() not in types:
@@ -55,7 +55,7 @@ def check(pool: Pool, spec: Spec) -> None:
         )
 
 
-async def remove_all(provider: Callable[[], Provider], owner: str, state: Json) -> None:
+async def remove_all(provider: Callable[[], SandboxProvider], owner: str, state: Json) -> None:
     """Every fault here uses up a try, so a provider that is down cannot hold back a score."""
     left = {state.get("sandbox") or "whatever the seed made"}
     try:
@@ -75,9 +75,9 @@ class Providers:
     """Those that one process has opened."""
 
     def __init__(self) -> None:
-        self._open: dict[str, Provider] = {}
+        self._open: dict[str, SandboxProvider] = {}
 
-    def __getitem__(self, pool: Pool) -> Provider:
+    def __getitem__(self, pool: Pool) -> SandboxProvider:
         if (key := pool.model_dump_json()) not in self._open:
             self._open[key] = _open(pool)
         return self._open[key]
@@ -87,7 +87,7 @@ class Providers:
             await self._open.popitem()[1].aclose()
 
 
-def _open(pool: Pool) -> Provider:
+def _open(pool: Pool) -> SandboxProvider:
     try:
         match pool.provider:
             case "containers":

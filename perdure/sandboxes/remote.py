@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.text import ending_of, one_line
 from perdure.recipe.sandboxes import Pool
 from perdure.sandboxes.sandbox import ERROR, Fetch, Found, Gone, Label, Ran
-from perdure.sandboxes.spec import Spec
-from perdure.text import ending_of, one_line
+from perdure.sandboxes.spec import SandboxSpec
 
 _INLINE = 64 * 1024
 _IDLE = 24 * 3600
@@ -34,7 +34,7 @@ class Remote(ABC):
         self._used: dict[str, float] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
 
-    async def create(self, label: Label, spec: Spec, fetch: Fetch) -> str:
+    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
         id = next((f.id for f in await self.find(label.owner) if f.label.name == label.name), None)
         if id is None:
             image = str(spec.main.image)
@@ -142,7 +142,7 @@ class Remote(ABC):
         """The HTTP status that an error of the SDK's stands for. None if nothing answered."""
 
     @abstractmethod
-    async def _create(self, label: Label, spec: Spec, image: str) -> str: ...
+    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str: ...
 
     @abstractmethod
     async def _run(self, id: str, line: str, user: str | None) -> tuple[str, str]:

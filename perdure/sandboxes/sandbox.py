@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self, TypeAlias
 
-from perdure.errors import LOST, Transient
-from perdure.sandboxes.spec import MAIN, Health, Spec
-from perdure.text import ending_of
-from perdure.types import EpisodeId
+from perdure.core.errors import LOST, Transient
+from perdure.core.text import ending_of
+from perdure.core.types import EpisodeId
+from perdure.sandboxes.spec import MAIN, Health, SandboxSpec
 
 ERROR = "sandbox_error"
 HOME = "/.perdure"
@@ -69,14 +69,14 @@ class Shell(Protocol):
         """Run `sh -c script`, and read up to `limit` bytes of its output. Raises Gone."""
 
 
-class Provider(Shell, Protocol):
+class SandboxProvider(Shell, Protocol):
     """Methods raise `Fault`."""
 
     @property
     def local(self) -> bool:
         """Whether only this machine can reach its sandboxes."""
 
-    async def create(self, label: Label, spec: Spec, fetch: Fetch) -> str:
+    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
         """The id of a running sandbox with this label, which an earlier attempt may have made."""
 
     async def socket(self, id: str) -> socket.socket:

@@ -51,7 +51,7 @@ class Service:
 
 
 @dataclass(frozen=True)
-class Spec:
+class SandboxSpec:
     services: dict[str, Service]
     """In the order in which they start."""
     files: str = ""

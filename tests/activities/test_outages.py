@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from perdure.inspection import explained, in_flight, waits_for
+from perdure.client.status import explained, in_flight, waits_for
 from perdure.workflows.policies import POLICIES
 from tests.support.history import eventually
 from tests.support.model import ScriptedModel, error, follows_the_prompt, says, stall_after
@@ -21,8 +21,8 @@ def most_attempts(model):
 
 
 async def reasons(client, temporal, run):
-    state = await client._backend.journal.run(run.id)
-    files = client._backend.journal.files(run.id)
+    state = await client._runtime.journal.run(run.id)
+    files = client._runtime.journal.files(run.id)
     return " ".join(waits_for(state, await explained(files, await in_flight(temporal, state))))
 
 
@@ -63,7 +63,7 @@ async def test_a_dead_server_stops_the_worker_polling(client, temporal, model):
     model.stop()
 
     async def parked():
-        state = await client._backend.journal.run(run.id)
+        state = await client._runtime.journal.run(run.id)
         before = {e.episode_id: e.attempt for e in await in_flight(temporal, state)}
         await asyncio.sleep(5)
         return (

@@ -2,9 +2,9 @@
 
 import pytest
 
+from perdure.core.tokens import FIELDS
+from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
-from perdure.journal.tokens import FIELDS
-from perdure.types import EpisodeId
 from tests.support.model import follows_the_prompt
 from tests.support.tasks import task
 
@@ -48,8 +48,8 @@ async def test_r24_ids_are_kept_exactly_and_once_and_a_break_is_flagged(client, 
     assert ("prompt_token_ids" in model.requests[-1].history[1]) == (form is on_the_message)
     # A new worker has only the journal.
     id = EpisodeId.parse(outcome.episode_id)
-    cold = await Journal(client._backend.journal.store).episode(id)
-    assert cold == await client._backend.journal.episode(id)
+    cold = await Journal(client._runtime.journal.store).episode(id)
+    assert cold == await client._runtime.journal.episode(id)
     stored = b"".join(
         path.read_bytes() for path in (home / f"journal/{id.run}/episodes/0.0").iterdir()
     )

@@ -50,7 +50,7 @@ def _anew():
 
 
 async def kinds(client, outcome):
-    state = await client._backend.journal.run(outcome.episode_id.partition(".")[0])
+    state = await client._runtime.journal.run(outcome.episode_id.partition(".")[0])
     return state.results[0, 0].tool_errors
 
 

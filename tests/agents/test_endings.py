@@ -3,13 +3,13 @@
 import pytest
 
 from perdure.agents import prompts
-from perdure.agents.mini_swe import MiniSweAgent
 from perdure.agents.stepwise import StepwiseAgent
+from perdure.core.types import EpisodeId
+from perdure.integrations.harbor.mini_swe import MiniSweAgent
 from perdure.journal.episode import Episode
 from perdure.models import chat
 from perdure.recipe.agent import AgentSpec
 from perdure.recipe.schema import ModelSpec
-from perdure.types import EpisodeId
 from tests.support.model import calls, says
 
 CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")

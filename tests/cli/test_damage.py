@@ -8,10 +8,10 @@ from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 import perdure
-from perdure.activities.follow import Follower
-from perdure.gym.results import result_of
+from perdure.activities.dispatcher.supervisor import EpisodeSupervisor
+from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
-from perdure.types import EpisodeId
+from perdure.results.rollout import result_of
 from tests.support.gym import gym_task
 from tests.support.history import eventually
 from tests.support.model import follows_the_prompt, stall_after
@@ -51,10 +51,12 @@ async def test_an_episode_reported_as_damaged_has_no_workflow_left_to_race_its_r
     await eventually(lambda: len(model.requests) == 2)
     (home / f"journal/{run.id}/episodes/0.0/000002").write_text("")
     # As after a resume: this dispatcher has read nothing yet, and no step has seen the damage.
-    journal, id = Journal(client._backend.journal.store), EpisodeId.parse(f"{run.id}.0.0")
+    journal, id = Journal(client._runtime.journal.store), EpisodeId.parse(f"{run.id}.0.0")
     first = (await temporal.get_workflow_handle(str(id)).describe()).run_id
 
-    result = await Follower(temporal, journal, await journal.plan(run.id, 0), id, 0).result()
+    result = await EpisodeSupervisor(
+        temporal, journal, await journal.plan(run.id, 0), id, 0
+    ).result()
 
     assert result.termination == "journal_damaged"
     described = await temporal.get_workflow_handle(str(id), run_id=first).describe()
@@ -139,7 +141,7 @@ async def test_a_result_that_cannot_be_made_fails_its_episode_alone(client, monk
         made = result_of(row, episode, round)
         return spoil(made) if episode.verdict and made.slot == (1, 0) else made
 
-    monkeypatch.setattr("perdure.activities.follow.result_of", spoilt)
+    monkeypatch.setattr("perdure.activities.dispatcher.supervisor.result_of", spoilt)
     run = await client.run("counter", tasks(3))
 
     ended = {outcome.episode_id[-3]: outcome.termination async for outcome in run}
@@ -147,13 +149,13 @@ async def test_a_result_that_cannot_be_made_fails_its_episode_alone(client, monk
 
 
 async def test_a_refusal_by_temporal_is_shown_while_it_lasts(client, monkeypatch, caplog):
-    start = Follower._start
+    start = EpisodeSupervisor._start
 
     async def refused_once(*_, **__):
-        monkeypatch.setattr(Follower, "_start", start)
+        monkeypatch.setattr(EpisodeSupervisor, "_start", start)
         raise RPCError("the namespace is read-only", RPCStatusCode.FAILED_PRECONDITION, b"")
 
-    monkeypatch.setattr(Follower, "_start", refused_once)
+    monkeypatch.setattr(EpisodeSupervisor, "_start", refused_once)
 
     assert (await client.episode("counter", tasks(1)[0])).reward == 1
     assert "FAILED_PRECONDITION" in caplog.text and "read-only" in caplog.text

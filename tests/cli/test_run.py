@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from perdure.gym.files import NAMES
+from perdure.results.output_files import NAMES
 from perdure.workers.embedded import Embedded
 from tests.support.model import calls, error, follows_the_prompt, in_turn, says, stall_after
 from tests.support.processes import lines, until, write_rows

@@ -160,8 +160,8 @@ def test_the_stacks_s3_commands_make_a_bucket_that_needs_the_keys(podman):
         *(f"--env={name}={value}" for name, value in s3["environment"].items()),
         *(BASE, *s3["entrypoint"], *s3["command"]),
     )
-    patiently = "--retry", 60, "--retry-delay", 1, "--retry-all-errors"
-    podman("exec", container, *s3["healthcheck"]["test"][1:], *patiently)
+    retry_io = "--retry", 60, "--retry-delay", 1, "--retry-all-errors"
+    podman("exec", container, *s3["healthcheck"]["test"][1:], *retry_io)
     for _ in range(2):
         podman("exec", container, *services["s3-bucket"]["entrypoint"])
 

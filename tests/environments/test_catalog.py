@@ -3,11 +3,11 @@ from types import ModuleType
 
 import pytest
 
+from perdure.core.errors import BadInput
+from perdure.core.types import EpisodeId, Response, Task
+from perdure.environments.backend import Session
 from perdure.environments.catalog import Catalog, load
-from perdure.environments.resources import Session
-from perdure.errors import BadInput
 from perdure.recipe.schema import EnvironmentSpec
-from perdure.types import EpisodeId, Response, Task
 
 CODE = "import perdure\nclass Mine(perdure.Environment):\n def verify(self, t, r): return {}\n"
 

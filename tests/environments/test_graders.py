@@ -5,10 +5,10 @@ import json
 import pytest
 
 import perdure
+from perdure.core.items import assistant_message, user_message
 from perdure.environments.graders.expected_call import ExpectedCall
 from perdure.environments.graders.matching_schema import MatchingSchema
 from perdure.environments.graders.multiple_choice import MultipleChoice
-from perdure.items import assistant_message, user_message
 from tests.support.model import calls, says
 
 ANSWERS = {

@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import aclosing
 
-from perdure.environments.gym.server import GymServer
+from perdure.integrations.nemo_gym.server import GymServer
 from tests.activities.test_tokens import FIELDS, GENERATED, as_vllm
 from tests.interop.real import block, examples
 from tests.support.model import calls, error, in_turn, says
@@ -98,5 +98,5 @@ def test_the_metrics_file_has_the_servers_own_figures(real, shell, model):
 async def test_a_real_server_is_known_to_be_direct(real):
     server = real.resources("example_session_state_mgmt")
     async with aclosing(GymServer(server.url)) as gym:
-        assert (await gym.meet())[0].direct
+        assert (await gym.connect())[0].direct
     server.kill()

@@ -1,4 +1,4 @@
-from tests.branching.test_fork import TWENTY_TURNS, check_eight_forks, outcomes, slipping
+from tests.client.branching.test_fork import TWENTY_TURNS, check_eight_forks, outcomes, slipping
 from tests.interop.real import examples
 from tests.interop.test_kills import COUNTER
 from tests.support.tasks import task

@@ -13,8 +13,8 @@ import xmltodict
 import yaml
 
 import perdure
+from perdure.core.items import assistant_message
 from perdure.environments.catalog import SHIPPED
-from perdure.items import assistant_message
 from tests.interop.real import SERVERS as FOLDER
 from tests.interop.real import examples
 from tests.interop.test_parity import VERIFIERS

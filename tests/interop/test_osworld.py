@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from deploy.podman import run
-from tests.agents.test_computer_use import FENCED, SECTIONS
+from tests.integrations.osworld.test_computer_use import FENCED, SECTIONS
 from tests.interop.real import PACKAGES, PYTHON
 from tests.support.desktop import DONE, acts, desktop_task, in_order, png
 from tests.support.model import says

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure.core.types import Failure
 from perdure.journal.plan import Plan
 from perdure.journal.record import Trouble
 from perdure.journal.run import NEVER_WORKED, STREAK, Entry, Result, RunState
 from perdure.recipe.schema import Recipe
-from perdure.types import Failure
 from perdure.workers import queues
 
 CAUSE = "divide() raised TypeError: no (calc.py, line 7)"

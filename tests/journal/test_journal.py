@@ -4,14 +4,14 @@ import json
 import pytest
 from hypothesis import given
 
-from perdure.errors import DamagedJournal
+from perdure.core.errors import DamagedJournal
+from perdure.core.types import EpisodeId, Failure, Verdict
 from perdure.journal.delta import diff, patched
 from perdure.journal.envelope import NewerFormat
 from perdure.journal.episode import Episode
 from perdure.journal.folder import FolderStore
 from perdure.journal.journal import Journal
 from perdure.journal.record import Record
-from perdure.types import EpisodeId, Failure, Verdict
 from tests.support.values import json_values
 
 ID = EpisodeId("run", 0, 0)
@@ -59,10 +59,10 @@ async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
     journal = Journal(FolderStore(tmp_path))
     episode = await journal.append(Episode(ID), seed())
 
-    journal.vouch(episode, 1, episode.digest)
+    journal.check_position(episode, 1, episode.digest)
     for position, digest in ((2, episode.digest), (1, "another")):
         with pytest.raises(DamagedJournal, match="missing or was replaced"):
-            journal.vouch(episode, position, digest)
+            journal.check_position(episode, position, digest)
 
 
 async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 from perdure.journal.store import check_store, open_store
 from tests.support.s3 import BUCKET, S3Server
 

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from perdure.errors import Permanent
+from perdure.core.errors import Permanent
 from perdure.models import chat
 from perdure.models.audit import Auditor
 from perdure.models.server import ModelServer

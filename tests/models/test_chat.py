@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure.core.types import EpisodeId
 from perdure.journal.envelope import seal, unseal
 from perdure.journal.episode import Episode
 from perdure.journal.record import Record
 from perdure.models import chat
-from perdure.types import EpisodeId
 from tests.support.model import calls, says
 
 

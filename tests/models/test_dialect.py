@@ -4,11 +4,11 @@ from contextlib import aclosing
 
 import pytest
 
-from perdure.errors import BadInput, Permanent
+from perdure.core.errors import BadInput, Permanent
+from perdure.core.urls import check_model_url, proxy_for
 from perdure.models import chat
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec
-from perdure.urls import check_model_url, proxy_for
 from tests.support.model import ScriptedModel, calls, counted, error, says
 
 

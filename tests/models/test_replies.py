@@ -2,10 +2,10 @@
 
 import pytest
 
+from perdure.core.types import Response
 from perdure.models import chat, responses
 from perdure.models.finish import PutOff
 from perdure.models.text_calls import TextCall, text_call
-from perdure.types import Response
 from tests.support.model import calls, says
 
 

@@ -7,11 +7,11 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from perdure.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.urls import check_model_url
 from perdure.models import chat
 from perdure.models.faults import classify
 from perdure.models.server import ModelServer
-from perdure.urls import check_model_url
 from tests.support.model import error, says
 
 

@@ -10,8 +10,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.errors import Fault, Transient, Unavailable
-from perdure.gateway import streams as gateway
+from perdure.agents.gateway import streams as gateway
+from perdure.core.errors import Fault, Transient, Unavailable
 from perdure.models import chat, responses, streams
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.compare.install import folder
 from perdure import BadInput
-from perdure.environments.desktop import osworld
-from tests.environments.test_desktop import rows, step
+from perdure.integrations.osworld import osworld
+from tests.integrations.osworld.test_backend import rows, step
 from tests.interop.real import PACKAGES
 from tests.sandboxes.test_desktop import SAVE, TO_THE_END
 from tests.support.desktop import DONE, acts, desktop_task, in_order

@@ -1,11 +1,11 @@
 import pytest
 
-from perdure import keys
-from perdure.errors import BadInput
+from perdure.core import keys
+from perdure.core.errors import BadInput
+from perdure.core.text import redact
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
 from perdure.recipe.secrets import agent_variables, same_setting
-from perdure.text import redact
 
 KEY = "k7Qp2-Zr9x4-Lm0w8"
 AGENT = {"environment": "counter", "agent": {"type": "command", "command": ["a"]}}

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 from perdure.recipe.duration import format_duration, parse_duration
 from perdure.recipe.resolve import Setting, resolve
 

@@ -8,20 +8,20 @@ from contextlib import ExitStack, aclosing
 import pytest
 
 from deploy.podman import BASE
-from perdure.errors import Transient
+from perdure.core.errors import Transient
+from perdure.core.types import EpisodeId
 from perdure.recipe.sandboxes import Pool
 from perdure.sandboxes import commands
 from perdure.sandboxes.commands import KEPT, Command, Result, Wrecked, run_once
 from perdure.sandboxes.pools import Providers
 from perdure.sandboxes.sandbox import Found, Gone, Label, Ran, Sandbox
-from perdure.sandboxes.spec import MAIN, Service, Spec
-from perdure.types import EpisodeId
+from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 from perdure.workers.programs import find_program
 from tests.sandboxes.hosted import Hosted
 from tests.support.processes import until
 
 LABEL = Label.of(EpisodeId("run", 0, 0), "salt", "0")
-SPEC = Spec({MAIN: Service(BASE, env={"GIVEN": "a b\n'c"})})
+SPEC = SandboxSpec({MAIN: Service(BASE, env={"GIVEN": "a b\n'c"})})
 
 
 @pytest.fixture(params=["podman", "docker", "e2b", "opensandbox"])
@@ -166,7 +166,7 @@ async def test_an_agent_that_kills_everything_or_wrecks_its_sandbox(box):
 async def test_containers_obey_their_limits(pool, podman):
     main = Service(BASE, cpus=0.5, memory_mb=64)
     async with aclosing(Providers()) as providers:
-        spec = Spec({MAIN: main}, network="no-network")
+        spec = SandboxSpec({MAIN: main}, network="no-network")
         box = Sandbox(providers[pool], await providers[pool].create(LABEL, spec, None))
 
         assert await box.must("list interfaces", "ls /sys/class/net") == b"lo\n"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from perdure.environments.harbor import briefing
-from perdure.environments.harbor.config import McpServer
+from perdure.integrations.harbor import briefing
+from perdure.integrations.harbor.config import McpServer
 from tests.cluster.tools import spare_address
 from tests.sandboxes import peers
 from tests.sandboxes.test_tasks import ORACLE, play

@@ -5,7 +5,7 @@ import json
 from itertools import count
 
 from deploy.podman import run
-from tests.branching.test_fork import check_eight_forks
+from tests.client.branching.test_fork import check_eight_forks
 from tests.sandboxes import peers
 from tests.sandboxes.test_tasks import leftovers
 from tests.support.desktop import DONE, acts, desktop_task, in_order, png

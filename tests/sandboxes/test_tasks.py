@@ -162,7 +162,7 @@ async def test_only_artifacts_reach_a_separate_verifier_and_no_link_escapes(
     outcome = await play(client, task)
 
     assert outcome.reward == 1
-    logs = await client._backend.journal.files(outcome.episode_id.split(".")[0]).get(
+    logs = await client._runtime.journal.files(outcome.episode_id.split(".")[0]).get(
         outcome.row["perdure"]["logs"]
     )
     assert b"/db\n\n/linked:\nwithin\n\n/out:\nhere\nhook\nnear\nreal\n\0" in logs
@@ -339,7 +339,7 @@ async def test_a_command_that_outlasts_its_limit_is_counted(client, model, tmp_p
 
     outcome = await play(client, write_task(tmp_path / "t"), recipe)
 
-    state = await client._backend.journal.run(outcome.episode_id.partition(".")[0])
+    state = await client._runtime.journal.run(outcome.episode_id.partition(".")[0])
     assert (outcome.reward, state.results[0, 0].tool_errors) == (1, {"timeout": 1})
 
 
@@ -449,7 +449,7 @@ async def test_a_failed_build_does_not_show_the_workers_variables(client, tmp_pa
 
     outcome = await play(client, write_task(tmp_path / "t", image=None, files=files), recipe)
 
-    files = client._backend.journal.files(outcome.episode_id.partition(".")[0])
+    files = client._runtime.journal.files(outcome.episode_id.partition(".")[0])
     logs = await files.get(outcome.row["perdure"]["logs"])
     assert "said [TOKEN]" in outcome.cause and b"said [TOKEN]" in logs
     assert b"hunter2" not in logs + outcome.cause.encode()

@@ -8,9 +8,9 @@ from collections import Counter
 import pytest
 
 from perdure.journal.folder import FolderStore
+from tests.recipe.test_dataset import MISTAKES
 from tests.support.history import eventually
 from tests.support.long import Archive, prompt, reads, stored
-from tests.test_dataset import MISTAKES
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -25,7 +25,7 @@ def puppets(shell, model):
     puppets.release()
 
 
-async def patiently(ask):
+async def retry_io(ask):
     async with asyncio.timeout(90):
         while True:
             try:
@@ -53,7 +53,7 @@ async def test_the_gateway_comes_back_at_the_same_address(shell, model, puppets)
     run.kill(family=True)
     run = shell.start(*command)
 
-    assert await patiently(lambda: agent.say("a")) == "sample 2"
+    assert await retry_io(lambda: agent.say("a")) == "sample 2"
     await agent.add(1), await agent.add(1)
     agent.exit(3)
     assert await row_after(run, shell) == (1, "agent_error", 0, None)
@@ -94,7 +94,7 @@ async def test_a_call_in_flight_outlives_the_episode_worker(cluster, model, tmp_
     worker = cluster.start("worker", "episodes")
     run = cluster.start(*run_command(model, recipe="r.yaml"))
     agent = await puppets.next()
-    asking = asyncio.create_task(patiently(lambda: agent.say("a")))
+    asking = asyncio.create_task(retry_io(lambda: agent.say("a")))
     await soon(lambda: model.requests)
 
     worker.kill()

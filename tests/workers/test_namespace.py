@@ -9,7 +9,7 @@ from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client
 
-from perdure.errors import BadInput
+from perdure.core.errors import BadInput
 from perdure.workers.namespace import prepare
 from tests.support.history import eventually
 from tests.workers.test_secured import KEY, Door

@@ -27,7 +27,7 @@ async def test_episodes_wait_at_the_model_step_until_a_model_worker_starts(clust
     async with perdure.connect(address, store=store) as client:
         run = await client.run("counter", tasks(2))
         single = asyncio.create_task(client.episode("counter", tasks(1)[0], id="single"))
-        temporal = (await client._backend.connection()).client
+        temporal = (await client._runtime.connection()).client
 
         async def at_the_model_step(id):
             waiting = (await temporal.get_workflow_handle(id).describe()).raw_description

@@ -54,7 +54,7 @@ class Ending:
         """The run's id, and its one outcome."""
         model.script, model.requests = self.script, []
         run = await client.run({"environment": "counter"} | self.recipe, [gym_task(1)])
-        temporal = (await client._backend.connection()).client
+        temporal = (await client._runtime.connection()).client
         episode = temporal.get_workflow_handle(f"{run.id}.0.0")
         if self.meddle:
             await eventually(lambda: model.requests)
@@ -143,7 +143,7 @@ def anonymous(history):
 async def record():
     with tempfile.TemporaryDirectory() as home, ScriptedModel() as model:
         async with perdure.connect(home=home, model_url=model.url) as client:
-            temporal = (await client._backend.connection()).client
+            temporal = (await client._runtime.connection()).client
             for name, ending in (ENDINGS | LONG).items():
                 if not (path := HISTORIES / f"{name}.json.gz").exists():
                     run, _ = await ending.play(client, model)

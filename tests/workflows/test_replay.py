@@ -9,10 +9,10 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from temporalio.workflow import NondeterminismError
 
-from perdure.errors import BadInput
-from perdure.messages import Job
+from perdure.core.errors import BadInput
 from perdure.workers import episodes
 from perdure.workflows.episode import EpisodeWorkflow
+from perdure.workflows.messages import Job
 from tests.workflows.endings import ENDINGS, HISTORIES, LONG
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, Json, field_validator, model_validator
 
+from perdure.core.types import Response, Verdict
 from perdure.environments.graders.grader import Grader, arguments_of, check_offered, offered, said
 from perdure.models.text_calls import text_call
-from perdure.types import Response, Verdict
 
 
 class _Call(BaseModel):

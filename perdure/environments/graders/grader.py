@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NoReturn
 
 from pydantic import BaseModel, ValidationError
 
-from perdure.environments.python import Environment
-from perdure.items import by_model, text_of
-from perdure.text import one_line
-from perdure.types import Response, Task, Verdict
+from perdure.core.items import by_model, text_of
+from perdure.core.text import one_line
+from perdure.core.types import Response, Task, Verdict
+from perdure.environments.environment import Environment
 
 
 class Grader(Environment):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, model_validator
 
+from perdure.core.text import one_line
+from perdure.core.types import Response, Verdict
 from perdure.environments.graders.grader import Grader, arguments_of, check_offered
-from perdure.text import one_line
-from perdure.types import Response, Verdict
 
 if TYPE_CHECKING:
     from perdure.environments.graders.schemas import Schema

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from perdure.core.text import one_line
+from perdure.core.types import Response, Verdict
 from perdure.environments.graders.choices import UNDECIDED, Options
 from perdure.environments.graders.grader import Grader, said
 from perdure.environments.graders.statements import after_colon, by_pattern, can_give, in_box
-from perdure.text import one_line
-from perdure.types import Response, Verdict
 
 
 def _listed(given: Any) -> Any:

@@ -1,0 +1,234 @@
+"""Starting an episode's workflow, and seeing it through to an outcome whatever becomes of it."""
+
+import asyncio
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote
+
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.common import SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
+from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from perdure.activities.dispatcher.lost_tail import go_on_from_records
+from perdure.activities.progress import progress_of
+from perdure.activities.rpc import report_wait, unless_gone, will_pass
+from perdure.core.errors import DamagedJournal, PerdureError
+from perdure.core.log import log
+from perdure.core.text import one_line, redact
+from perdure.core.types import EpisodeId, Failure
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.osworld.options import DESKTOP
+from perdure.journal.envelope import seal, unseal
+from perdure.journal.episode import Episode
+from perdure.journal.inherit import inherit
+from perdure.journal.journal import Journal, retry_io
+from perdure.journal.plan import Plan, Row
+from perdure.journal.run import Entry, Result
+from perdure.results.rollout import result_of
+from perdure.workflows import attributes
+from perdure.workflows.messages import EPISODE_WORKFLOW, Progress, Start
+
+
+def _width(plan: Plan) -> int:
+    """A run of one episode is mostly one of many, from a client or from `serve`."""
+    concurrency = plan.recipe.concurrency
+    return min(concurrency, plan.episodes) if plan.episodes > 1 else concurrency
+
+
+def heartbeat_for(plan: Plan) -> float:
+    """Seconds of silence that mean a worker is lost. A wide run beats slower, to spare Temporal."""
+    return min(max(5, _width(plan) / 32), 120)
+
+
+def task_timeout_for(plan: Plan) -> float:
+    """Up to five local steps share a workflow task, and on a busy worker each waits its turn."""
+    if plan.recipe.dispatch == "queued":
+        return heartbeat_for(plan)
+    return min(max(5, _width(plan) / 12), 120)
+
+
+def workflow_id(id: EpisodeId, round: int) -> str:
+    return f"{id}-retry{round}" if round else str(id)
+
+
+def call_id(id: EpisodeId, number: int | str = "") -> str:
+    return f"{id}-call-{number}"
+
+
+def start_of(plan: Plan, id: EpisodeId, at: Progress, **more: bool) -> Start:
+    agent = plan.recipe.agent
+    return Start(
+        episode=str(id),
+        revision=plan.revision,
+        queues=plan.queues,
+        limits=plan.recipe.limits,
+        heartbeat=heartbeat_for(plan),
+        progress=at,
+        # A gateway that episodes share is wherever its address is.
+        agent_beside=agent.detached and (agent.in_sandbox or not agent.address),
+        **more,
+    )
+
+
+@dataclass
+class EpisodeSupervisor:
+    """Any number of these, at any time, may follow one round of an episode: it runs once."""
+
+    temporal: Client
+    journal: Journal
+    plan: Plan
+    id: EpisodeId
+    round: int
+    paused: bool = False
+    cancelled: bool = False
+
+    async def result(self) -> Result:
+        row = await retry_io(lambda: self.journal.row(self.plan, self.id.task))
+        while True:
+            try:
+                return _loggable(result_of(row, await self._ended_or_damaged(row), self.round))
+            except (RPCError, OSError) as error:
+                report_wait(error, embedded=self.plan.queues.private)
+                await asyncio.sleep(1)
+            except PerdureError:
+                raise
+            except Exception as error:
+                return await self._failed_by(error, row)
+
+    async def signal(self) -> None:
+        """Pass a pause or a cancellation on to the workflow, if there is one yet."""
+        with unless_gone():
+            if self.cancelled:
+                await self._handle.cancel()
+            else:
+                await self._handle.signal("set_paused", self.paused)
+
+    @property
+    def _local(self) -> bool:
+        """A local step cannot heartbeat, and a wait on a sandbox or an agent may be long."""
+        recipe = self.plan.recipe
+        long = recipe.environment.type in (HARBOR, DESKTOP) or recipe.agent.detached
+        return recipe.dispatch == "local" and not long
+
+    @property
+    def _details(self) -> str:
+        query = quote(f'WorkflowId STARTS_WITH "{call_id(self.id)}"')
+        link = f"/namespaces/{quote(self.temporal.namespace)}/workflows?query={query}"
+        calls = f"\n\n[Its model calls]({link})" * self.plan.recipe.agent.detached
+        return f"The transcript: `perdure show {self.id}`{calls}"
+
+    @property
+    def _handle(self) -> WorkflowHandle[Any, Any]:
+        return self.temporal.get_workflow_handle(workflow_id(self.id, self.round))
+
+    async def _failed_by(self, error: Exception, row: Row) -> Result:
+        """The next dispatcher would meet the same error, and the whole run would wait on it."""
+        trace = "".join(traceback.format_exception(error))
+        log.error("its result cannot be made", episode=self.id, trace=trace)
+        with suppress(RPCError):
+            await self._handle.cancel()
+        said = one_line(redact(f"{type(error).__name__}: {error}"), 1000)
+        cause = f"Its result cannot be made. {said}"
+        failure = Failure(step="outcome", kind="internal_error", cause=cause, permanent=True)
+        return result_of(row, Episode(self.id, failure=failure), self.round)
+
+    async def _ended_or_damaged(self, row: Row) -> Episode:
+        try:
+            return await self._ended(row)
+        except DamagedJournal as damage:
+            # A workflow that has yet to meet the damage would go on beside the episode's retry.
+            with unless_gone():
+                await self._handle.terminate(reason=damage.kind)
+            failure = Failure(step="outcome", kind=damage.kind, cause=str(damage), permanent=True)
+            return Episode.unreadable(self.id, failure)
+
+    async def _ended(self, row: Row) -> Episode:
+        episode = await inherit(self.journal, row, await self.journal.episode(self.id))
+        cut_short: Failure | None = None
+        gone_on_from: int | None = None
+        while True:
+            if not episode.over(self.round):
+                again = bool(cut_short) or gone_on_from is not None
+                await self._start(episode, cut_short, again=again)
+            known, error = await self._closed()
+            episode = await self.journal.episode(self.id)
+            if episode.over(self.round):
+                return episode
+            cause = getattr(error, "cause", None)
+            damaged = isinstance(cause, ApplicationError) and cause.type == DamagedJournal.KIND
+            if damaged or (known and not error):
+                # The workflow has seen records that the journal does not have.
+                if gone_on_from == episode.position:
+                    raise DamagedJournal(
+                        f"The records of {self.id} do not reach {self.journal.store.url}. "
+                        "Give every worker the run's own journal."
+                    )
+                episode = await go_on_from_records(self.journal, self.plan, episode)
+                gone_on_from = episode.position
+            # Temporal has forgotten the workflow, or else it was stopped before it could close.
+            elif error:
+                kind = "terminated" if isinstance(error, TerminatedError) else "workflow_failed"
+                said = f"Its workflow was stopped in Temporal: {cause or error}"
+                cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
+                # Its last step learns of that at its next heartbeat, and has to stop first.
+                await asyncio.sleep(task_timeout_for(self.plan) * (1 if self._local else 0.5))
+                episode = await self.journal.episode(self.id)
+
+    async def _start(self, episode: Episode, cut_short: Failure | None, *, again: bool) -> None:
+        at = progress_of(episode)
+        failure = cut_short if episode.ended else at.failure or cut_short
+        at = at.model_copy(update={"failure": failure, "round": self.round})
+        start = start_of(self.plan, self.id, at, local=self._local, paused=self.paused)
+        reuse = WorkflowIDReusePolicy
+        labels = [(attributes.RUN, self.id.run), (attributes.OUTCOME, "running")]
+        joined = True
+        with suppress(WorkflowAlreadyStartedError):
+            await self.temporal.start_workflow(
+                EPISODE_WORKFLOW,
+                start,
+                id=self._handle.id,
+                task_queue=start.queues.episodes,
+                # A closed workflow is started again only to clean up, or to redo lost records.
+                id_reuse_policy=reuse.ALLOW_DUPLICATE if again else reuse.REJECT_DUPLICATE,
+                task_timeout=timedelta(seconds=task_timeout_for(self.plan)),
+                search_attributes=TypedSearchAttributes(
+                    [SearchAttributePair(*kv) for kv in labels]
+                ),
+                static_summary=f"task {self.id.task} · repeat {self.id.repeat}",
+                static_details=self._details,
+                # It saves a hand-off, but would put all episodes on the dispatcher's own worker.
+                request_eager_start=start.queues.private,
+            )
+            joined = False
+        if joined or self.cancelled or self.paused != start.paused:
+            await self.signal()
+
+    async def _closed(self) -> tuple[bool, BaseException | None]:
+        """Whether Temporal knows the workflow, and what it failed with."""
+        while True:
+            try:
+                with unless_gone():
+                    await self._handle.result()
+                    return True, None
+                return False, None
+            except WorkflowFailureError as failed:
+                return True, failed.cause
+            except RPCError as error:
+                # A server caps its long polls, and those over the cap wait their turn here.
+                if not will_pass(error):
+                    raise
+                report_wait(error, embedded=self.plan.queues.private)
+                await asyncio.sleep(1)
+
+
+def _loggable(result: Result) -> Result:
+    """Raises if the run's log could not take the result, or could not be read afterwards."""
+    try:
+        unseal(seal(Entry(ended=[result])).data, Entry, "It")
+    except DamagedJournal:
+        raise ValueError("it holds a value that the run's log cannot") from None
+    return result

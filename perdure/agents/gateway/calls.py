@@ -1,0 +1,91 @@
+"""Requests in the journal. Each is stored as what is new since an earlier one."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from cachetools import LRUCache
+
+from perdure.core.errors import DamagedJournal
+from perdure.core.types import EpisodeId, Json
+from perdure.journal.delta import diff, patched
+from perdure.journal.files import digest_of
+from perdure.journal.journal import Journal
+from perdure.journal.record import RecordedRequest
+
+Route: TypeAlias = Literal["chat", "responses", "tool"]
+HISTORY = {"chat": "messages", "responses": "input", "tool": ""}
+_NO_BEARING = ("stream", "stream_options", "prompt_cache_key", "safety_identifier", "user")
+_LONG_WORD = re.compile(r"[\w-]{8,}")
+_CALL_ID = re.compile(f'call_id": "({_LONG_WORD.pattern})"')
+
+
+@dataclass(frozen=True)
+class _Split:
+    fields: Json
+    history: list[Json]
+
+
+_recent = LRUCache[str, _Split](1024)
+"""By digest. Successive requests share their messages, so this holds little."""
+
+
+def identity(api: Route, request: Json) -> str:
+    """The same for requests that ask for the same thing.
+
+    An agent may make up tool calls of its own, with random ids, so each id counts by its place.
+    """
+    text = json.dumps({k: v for k, v in request.items() if k not in _NO_BEARING}, sort_keys=True)
+    if ids := dict.fromkeys(_CALL_ID.findall(text) if api != "tool" else ()):
+        places = {id: f"\0{n}" for n, id in enumerate(ids)}
+        text = _LONG_WORD.sub(lambda word: places.get(word[0], word[0]), text)
+    return digest_of(f"{api} {text}".encode())
+
+
+class Writer:
+    """An agent may hold several conversations at once, each known by how it begins."""
+
+    def __init__(self) -> None:
+        self._threads = LRUCache[str, tuple[int, _Split]](16)
+        self._last: dict[Route, tuple[int, _Split]] = {}
+
+    def delta(self, number: int, api: Route, request: Json) -> Json:
+        """The fields of `Asked` that hold the request."""
+        history = request.get(HISTORY[api])
+        if not isinstance(history, list):
+            return {"fields": {"set": request}}
+        new = _Split({k: v for k, v in request.items() if k != HISTORY[api]}, history)
+        thread = _digest([api, history[:2]])
+        base, old = self._threads.get(thread) or self._last.get(api) or (None, _Split({}, []))
+        self._threads[thread] = self._last[api] = number, new
+        pairs = enumerate(zip(old.history, history, strict=False))
+        differs = (n for n, (a, b) in pairs if json.dumps(a) != json.dumps(b))
+        kept = next(differs, min(len(old.history), len(history)))
+        fields = diff(old.fields, new.fields)
+        return {"base": base, "fields": fields, "kept": kept, "more": history[kept:]}
+
+
+async def read(journal: Journal, id: EpisodeId, number: int) -> tuple[RecordedRequest, Json]:
+    chain = [await _asked(journal, id, number)]
+    whole = None
+    while not (whole := _recent.get(chain[-1][1])) and (base := chain[-1][0].base) is not None:
+        chain.append(await _asked(journal, id, base))
+    for asked, key in reversed(chain[:-1] if whole else chain):
+        old = whole or _Split({}, [])
+        history = [*old.history[: asked.kept], *(asked.more or ())]
+        whole = _recent[key] = _Split(patched(old.fields, asked.fields), history)
+    assert whole
+    asked = chain[0][0]
+    return asked, whole.fields | ({} if asked.more is None else {HISTORY[asked.api]: whole.history})
+
+
+async def _asked(journal: Journal, id: EpisodeId, number: int) -> tuple[RecordedRequest, str]:
+    records = await journal.records(id, number)
+    if not (records and (asked := records[0].asked)):
+        raise DamagedJournal(f"Call {number} of {id} is missing. Restore it from a backup.")
+    return asked, f"{journal.store.url} {id} {number} {asked.digest}"
+
+
+def _digest(value: Any) -> str:
+    return digest_of(json.dumps(value, sort_keys=True).encode())

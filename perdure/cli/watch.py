@@ -1,0 +1,121 @@
+"""Staying with a run until it is over: writing its files, showing its progress, summing it up."""
+
+import asyncio
+import shlex
+from urllib.parse import quote
+
+from perdure.cli.folder import Folder
+from perdure.cli.progress import progress
+from perdure.cli.server_metrics import server_metrics
+from perdure.cli.summary import summary_lines
+from perdure.cli.terminal import say
+from perdure.client.runtime import Runtime
+from perdure.core.errors import PerdureError
+from perdure.core.text import count
+from perdure.journal.run import NEVER_WORKED, RunState
+from perdure.results.output_files import FAILURES, ROLLOUTS, OutputFiles
+from perdure.workflows import attributes
+
+
+async def watch_run(runtime: Runtime, state: RunState, folder: Folder, *, stay: bool = True) -> int:
+    """The exit status. The caller has claimed the folder."""
+    files = OutputFiles(folder.path, state, runtime.outcome, runtime.journal.files(state.plan.run))
+    files.open()
+    # A large dataset's inputs are written while its first episodes run.
+    inputs = asyncio.create_task(files.write_inputs(runtime.journal))
+    try:
+        await asyncio.wait([inputs], timeout=1)
+        _raise_if_failed(inputs)
+        if not state.over:
+            await runtime.launch(state)
+            await _introduce(runtime, state)
+        if stay or state.over:
+            await _follow(runtime, state, files, folder, inputs)
+        await inputs
+    finally:
+        inputs.cancel()
+        await asyncio.wait([inputs])
+    if not state.over:
+        say(f"To follow it, here or elsewhere: perdure attach {state.plan.run} --output DIR")
+        return 0
+    if damage := list(files.unreadable.values()):
+        raise PerdureError(f"{count(len(damage), 'row')} could not be written. {damage[0]}")
+    failed = any(result.failure for result in state.results.values())
+    return int(failed or len(state.results) < state.plan.episodes)
+
+
+def exit_status(status: int | None) -> int:
+    """`status` is None after Ctrl-C."""
+    if status is None:
+        say("Stopped. Finished steps are kept: run the same command again to go on.")
+    return 1 if status is None else status
+
+
+async def _follow(
+    runtime: Runtime,
+    state: RunState,
+    files: OutputFiles,
+    folder: Folder,
+    inputs: asyncio.Task[None],
+) -> None:
+    try:
+        with progress(state) as update:
+            async for results in runtime.watch(state):
+                await files.add(results)
+                _raise_if_failed(inputs)
+                update()
+    except OSError as error:
+        raise PerdureError(
+            f"The results cannot be written to {folder.path}: {error}. Finished steps are kept. "
+            "Mend that, then run the same command again."
+        ) from None
+    except asyncio.CancelledError:
+        await files.close()
+        _sum_up(state, folder)
+        raise
+    await files.close()
+    if by_route := await server_metrics(runtime, state, folder.path):
+        files.write_metrics(by_route)
+    _sum_up(state, folder)
+
+
+def _raise_if_failed(task: asyncio.Task[None]) -> None:
+    if task.done():
+        task.result()
+
+
+def _sum_up(state: RunState, folder: Folder) -> None:
+    say("", f"Run {state.plan.run}", *summary_lines(state))
+    say(f"  {'rollouts':<12} {folder.path / ROLLOUTS}", *_advice(state, folder))
+
+
+async def _introduce(runtime: Runtime, state: RunState) -> None:
+    plan, done = state.plan, len(state.results) - len(state.requeued)
+    so_far = f", {done:,} done already" if done else ""
+    say(f"Run {plan.run}: {count(plan.episodes, 'episode')}{so_far}.")
+    if ui := (await runtime.connection()).ui_url:
+        query = quote(f'{attributes.RUN.name}="{plan.run}"')
+        say(f"Temporal UI: {ui}/namespaces/default/workflows?query={query}")
+    if state.paused:
+        say("It is paused, and goes on after `perdure unpause`.")
+
+
+def _advice(state: RunState, folder: Folder) -> list[str]:
+    path = shlex.quote(str(folder.path))
+    if not state.over:
+        elsewhere = [f"The run goes on with its workers, until: perdure cancel {path}"]
+        return ["", *([] if state.plan.queues.private else elsewhere)]
+    if state.suspect and state.suspect.kind == NEVER_WORKED:
+        return ["", f"Halted. {state.suspect.cause}"]
+    if state.suspect:
+        return [
+            "",
+            f"Halted, as this would fail every episode: {state.suspect.cause}",
+            "Mend that, then run the same command again to go on.",
+        ]
+    advice = []
+    if state.pending:
+        advice += ["", "Cancelled. The same `perdure run` command starts the pending episodes."]
+    if any(result.failure for result in state.results.values()):
+        advice += ["", f"Failures are in {folder.path / FAILURES}. To go on: perdure retry {path}"]
+    return advice

@@ -1,0 +1,1 @@
+"""The client checks recipes, starts and revises runs, and watches them."""

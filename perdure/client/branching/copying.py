@@ -1,0 +1,52 @@
+"""What a branch takes from its parent. It is all copied, so that the parent may be deleted."""
+
+from perdure.core.errors import BadInput
+from perdure.core.items import user_message
+from perdure.core.types import Json
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.osworld.backend import BUILD
+from perdure.integrations.osworld.options import DESKTOP
+from perdure.journal import images
+from perdure.journal.envelope import seal
+from perdure.journal.episode import Episode
+from perdure.journal.files import Files
+from perdure.journal.inherit import Kept
+from perdure.journal.plan import Row
+from perdure.journal.record import Branch, Record
+from perdure.journal.snapshot import Snapshot
+from perdure.recipe.schema import EnvironmentSpec
+
+
+def check_replayable(spec: EnvironmentSpec, episode: Episode) -> None:
+    if episode.agent.get("hands_on"):
+        why = "its agent worked in the sandbox by itself, and those commands are not on record"
+    elif spec.fixed_desktop:
+        why = "a fixed desktop cannot be reset"
+    elif spec.recovery != "replay":
+        why = f"`environment.recovery: {spec.recovery}` forbids a replay of its tool calls"
+    else:
+        return
+    raise BadInput(f"The environment of {episode.id} cannot be restored: {why}.")
+
+
+def with_branch(
+    records: list[Record], branch: Branch, state: Json, hint: str | None = None
+) -> list[Record]:
+    """A state that is to be replayed stays behind, since it names the parent's own session."""
+    environment = {"set": {} if branch.replay else state}
+    items = [user_message(hint)] if hint else []
+    return [*records, Record(step="seed", branch=branch, environment=environment, items=items)]
+
+
+async def copied(files: Files, kind: str, row: Row, records: list[Record], into: Snapshot) -> Row:
+    """The row as the new run's. `kind` is the environment's type."""
+    digests = []
+    if kind == HARBOR:
+        digests = [part["digest"] for part in row.fields[HARBOR].get("parts", {}).values()]
+    elif kind == DESKTOP:
+        items = (item for record in records for item in record.observation + record.items)
+        digests = [*map(images.digest_in, images.references(items)), row.fields.get(BUILD)]
+    for digest in filter(None, digests):
+        if not into.has(digest):
+            into.keep(await files.get(digest))
+    return row.model_copy(update={"kept": into.keep(seal(Kept(records=records)).data)})

@@ -1,0 +1,118 @@
+"""Sampling on from the middle of a recorded episode."""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from itertools import filterfalse
+
+from perdure.client.branching.copying import check_replayable, copied, with_branch
+from perdure.client.revisions import essence
+from perdure.client.validate import Draft, check_environment
+from perdure.core.errors import BadInput
+from perdure.core.text import count, well_formed
+from perdure.core.types import EpisodeId
+from perdure.journal.episode import Episode
+from perdure.journal.inherit import folded, moves
+from perdure.journal.journal import Journal, UnknownRun
+from perdure.journal.plan import Origin, Plan
+from perdure.journal.record import Branch, Record
+from perdure.journal.snapshot import Snapshot
+from perdure.recipe.resolve import Setting, resolve
+from perdure.recipe.schema import Recipe
+
+_MAY_CHANGE = re.compile(
+    r"(model|limits|sandboxes)\..*|agent\.max_turns|skip_verification", re.DOTALL
+)
+
+
+def origin_of(parent: str, turn: int, hint: str | None) -> Origin:
+    if type(turn) is not int or turn < 0:
+        raise BadInput(f"The turn is {turn!r}. Give the number of turns to keep, from 0.")
+    return Origin(
+        parent=str(EpisodeId.parse(parent)), turn=turn, hint=well_formed(hint or "") or None
+    )
+
+
+@asynccontextmanager
+async def fork_draft(
+    journal: Journal, run: str, origin: Origin, settings: Sequence[Setting]
+) -> AsyncIterator[Draft]:
+    """Raises BadInput, and writes nothing."""
+    begun = None
+    with suppress(UnknownRun):
+        begun = await journal.plan(run)
+    if begun:
+        # Its parent may have moved on since, or have been deleted.
+        recipe = resolve(begun.recipe.model_dump(), settings).check()
+        yield Draft(recipe, check_environment(recipe), None, origin=origin)
+        return
+    id = EpisodeId.parse(origin.parent)
+    parent = await journal.plan_of(id)
+    recipe = await _recipe(journal, parent, settings)
+    if (code := check_environment(recipe)).digest != parent.code:
+        raise BadInput(
+            f"The environment of {id} cannot be restored: the code of {recipe.environment.type} "
+            "has changed. Restore it, or fork an episode of `perdure rescore`, which has the new."
+        )
+    every = await journal.records(id)
+    records = _until(id, moves(every), origin.turn or 0)
+    _check_can_go_on(recipe, episode := folded(id, records))
+    # If the parent itself was replayed, the fields in its kept records may be older code's.
+    if replay := not code.is_all_fields or any(r.branch and r.branch.replay for r in every):
+        check_replayable(recipe.environment, episode)
+    branch = Branch(parent=str(id), turn=origin.turn, replay=replay)
+    records = with_branch(records, branch, episode.environment, origin.hint)
+    with closing(Snapshot()) as snapshot:
+        row = (await journal.row(parent, id.task)).model_copy(update={"copy_number": 0})
+        row = await copied(journal.files(id.run), recipe.environment.type, row, records, snapshot)
+        snapshot.append(f"Episode {id}", row)
+        snapshot.flush()
+        yield Draft(recipe, code, snapshot, parent.prompt, origin=origin)
+
+
+async def _recipe(journal: Journal, parent: Plan, settings: Sequence[Setting]) -> Recipe:
+    base, was = (
+        parent.recipe.model_dump(exclude={"dataset", "tasks", "limit", "repeats"}),
+        parent.recipe.model,
+    )
+    asked = resolve(base, settings).check().model
+    same = (asked.url, asked.name, asked.pool) == (was.url, was.name, was.pool)
+    base["model"]["policy_version"] = (
+        (await journal.gate(parent.run)).version_of(parent) if same else None
+    )
+    if asked.url != was.url:
+        base["model"]["name"] = None
+    recipe = resolve(base, settings).check()
+    before, now = essence(parent.recipe), essence(recipe)
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changed += [key for key in ("dataset", "tasks", "limit") if getattr(recipe, key)]
+    for key in filterfalse(_MAY_CHANGE.fullmatch, changed):
+        raise BadInput(f"A fork keeps its parent's {key}. It may change the model and limits.")
+    return recipe
+
+
+def _until(id: EpisodeId, records: list[Record], turn: int) -> list[Record]:
+    """Up to the model call that follows so many turns."""
+    if not records:
+        raise BadInput(f"Episode {id} has not been seeded yet, so there is nothing to fork.")
+    turns = 0
+    for position, record in enumerate(records):
+        if record.step == "model" and turns == turn:
+            return records[:position]
+        turns += record.reply is not None
+    whole = folded(id, records)
+    if whole.detached:
+        raise BadInput(f"The agent of {id} owns its loop, so its memory is not on record to fork.")
+    last = turns - bool(whole.termination or whole.pending)
+    if turn > last:
+        cure = f"Keep from 0 to {last}." if last >= 0 else "It cannot be forked."
+        raise BadInput(
+            f"Turn {turn} is at or past the end of {id}, which has {count(turns, 'turn')}. {cure}"
+        )
+    return records
+
+
+def _check_can_go_on(recipe: Recipe, episode: Episode) -> None:
+    taken = episode.agent.get("counts", {}).get("steps", episode.turns)
+    if recipe.agent.max_turns and recipe.agent.max_turns <= taken:
+        raise BadInput(f"agent.max_turns counts the {taken} that are kept too. Raise it.")

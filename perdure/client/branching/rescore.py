@@ -1,0 +1,98 @@
+"""Grading a run's recorded episodes again, each as a task of a new run."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+
+from perdure.client.branching.copying import check_replayable, copied, with_branch
+from perdure.client.branching.same_tasks import check_same_tasks
+from perdure.client.validate import Draft, drafted
+from perdure.core.errors import BadInput, DamagedJournal
+from perdure.core.types import EpisodeId, Json
+from perdure.environments.catalog import Code
+from perdure.journal.inherit import moves
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Origin, Plan
+from perdure.journal.record import Branch, Record
+from perdure.journal.run import NEVER_WORKED, RunState
+from perdure.journal.snapshot import Snapshot
+from perdure.recipe.schema import Recipe
+
+
+def _grading(parent: Plan, today: Recipe) -> Recipe:
+    """Today's environment, with the agent and the model that made the episodes."""
+    tasks: Json = {
+        "dataset": None,
+        "tasks": [],
+        "limit": None,
+        "repeats": 1,
+        "skip_verification": False,
+    }
+    return today.model_copy(
+        update=tasks | {"agent": parent.recipe.agent, "model": parent.recipe.model}
+    )
+
+
+@asynccontextmanager
+async def rescore_draft(
+    journal: Journal, state: RunState, today: Recipe, code: Code, origin: Origin
+) -> AsyncIterator[Draft]:
+    """Raises BadInput, and writes nothing. The dataset is read again if it is still there."""
+    parent, recipe = state.plan, _grading(state.plan, today)
+    kind = recipe.environment.type
+    if not (origin.replay or code.is_all_fields):
+        raise BadInput(
+            "Only a Python environment with no close() has a saved state. Drop --saved-state."
+        )
+    if parent.origin and today.dataset:
+        raise BadInput(
+            f"Run {parent.run} was made from another, and has no dataset. Drop --dataset."
+        )
+    with ExitStack() as stack:
+        snapshot, needs, fresh = stack.enter_context(closing(Snapshot())), None, None
+        if _to_be_read(today.dataset, parent.recipe.dataset):
+            again = stack.enter_context(
+                drafted(today.model_copy(update={"skip_verification": False}), None)
+            )
+            assert again.snapshot
+            await check_same_tasks(journal, parent, recipe, code, again.snapshot.rows(0))
+            needs, fresh = again.needs, again.snapshot.rows(0)
+            for data in again.snapshot.files():
+                snapshot.keep(data)
+        for task in range(parent.tasks):
+            row = await journal.row(parent, task)
+            row = row.model_copy(update={"fields": next(fresh)[0].fields}) if fresh else row
+            for repeat in range(parent.recipe.repeats):
+                id, result = EpisodeId(parent.run, task, repeat), state.results.get((task, repeat))
+                if not result or result.termination in (DamagedJournal.KIND, NEVER_WORKED):
+                    continue
+                branch = Branch(parent=str(id), reward=result.reward, replay=origin.replay)
+                if records := await _finished_turn(journal, id, recipe, branch):
+                    own = row.model_copy(
+                        update={"copy_number": parent.rollout_index(row.copy_number, repeat)}
+                    )
+                    snapshot.append(
+                        f"Episode {id}",
+                        await copied(journal.files(id.run), kind, own, records, snapshot),
+                    )
+        snapshot.flush()
+        if not snapshot.tasks:
+            raise BadInput(
+                f"No agent in run {parent.run} has finished its turn, so none can be graded."
+            )
+        yield Draft(recipe, code, snapshot, parent.prompt, needs, origin)
+
+
+async def _finished_turn(
+    journal: Journal, id: EpisodeId, recipe: Recipe, branch: Branch
+) -> list[Record]:
+    episode = await journal.episode(id)
+    if not episode.termination or episode.pending or not (branch.replay or episode.restored):
+        return []
+    if branch.replay:
+        check_replayable(recipe.environment, episode)
+    return with_branch(moves(await journal.records(id)), branch, episode.environment)
+
+
+def _to_be_read(dataset: str | None, as_it_was: str | None) -> bool:
+    return dataset is not None and (dataset != as_it_was or Path(dataset).exists())

@@ -1,0 +1,136 @@
+"""The workers that a self-contained client runs for itself."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack, suppress
+
+from temporalio.client import Client
+
+from perdure.client.revisions import code_changed
+from perdure.core.errors import BadInput, Fault, PerdureError, Unavailable, Unreachable
+from perdure.core.urls import check_model_url
+from perdure.environments.catalog import Catalog, load
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.harbor.trial import passed_variables
+from perdure.integrations.nemo_gym.agent import reach_agent
+from perdure.integrations.nemo_gym.routing import urls
+from perdure.integrations.osworld.options import DESKTOP
+from perdure.integrations.osworld.places import AtUrl
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.models.server import ModelServer
+from perdure.recipe.sandboxes import Pool
+from perdure.recipe.schema import ModelSpec, Recipe
+from perdure.recipe.secrets import agent_variables
+from perdure.workers.episodes import episode_worker
+from perdure.workers.model import model_worker
+from perdure.workers.serving import Tasks
+
+
+class LocalWorkers:
+    def __init__(self, journal: Journal, model_url: str | None) -> None:
+        self.catalog = Catalog()
+        self._journal, self.model_url = journal, model_url
+        self._servers: dict[str, ModelServer] = {}
+        self._running: dict[str, tuple[AsyncExitStack, Tasks]] = {}
+
+    async def pin_model(self, recipe: Recipe, old: Plan | None) -> Recipe:
+        """Fill in the model's URL, and its name if the server has just one."""
+        url, name = self._url(recipe, old), recipe.model.name
+        if old is None:
+            models = (await self.reach(url, recipe.model)).models
+            if len(models) > 1 and not name:
+                raise BadInput(
+                    f"{url} has {len(models)} models, such as {', '.join(models[:5])}. "
+                    "Name one with --model, or with model.name in the recipe."
+                )
+            name = name or next(iter(models), None)
+        elif not name and (name := old.recipe.model.name):
+            # A finished run needs no model, so a server that has gone is no error here.
+            with suppress(BadInput):
+                models = (await self.reach(url, recipe.model)).models
+                name = models[0] if len(models) == 1 else name
+        model = recipe.model.model_copy(update={"name": name, "url": url})
+        return recipe.model_copy(update={"model": model})
+
+    async def reach(self, url: str, model: ModelSpec) -> ModelServer:
+        server = self._server(url)
+        server.use(model)
+        if not server.up.is_set():
+            try:
+                await server.check()
+            except Unavailable as down:
+                raise Unreachable(f"{down} Start it, or give the right URL.") from None
+        return server
+
+    async def reach_environment(
+        self, recipe: Recipe, needs: dict[str, Pool] | None = None, *, agent: bool = True
+    ) -> None:
+        """Raises BadInput unless this process can use the recipe's servers and sandboxes."""
+        await asyncio.gather(*(self.catalog.servers[u].reach() for u in urls(recipe.environment)))
+        if agent:
+            agent_variables(recipe)
+        if agent and (url := recipe.agent.url):
+            await reach_agent(self.catalog.servers[url])
+        if url := recipe.environment.fixed_desktop:
+            return await AtUrl(url).reach()
+        pools = needs.items() if needs else [("A task", pool) for pool in recipe.sandboxes.given]
+        for task, pool in pools if recipe.environment.type in (HARBOR, DESKTOP) else ():
+            try:
+                passed_variables(recipe)
+                await self.catalog.providers[pool].find(owner="nobody")
+            except Fault as fault:
+                raise Unreachable(f"{task} cannot have its sandbox. {fault}") from None
+
+    def serves(self, plan: Plan) -> bool:
+        return plan.queues.episodes in self._running
+
+    async def start(self, temporal: Client, plan: Plan, *, model: bool) -> None:
+        queues, slots, journal = plan.queues, plan.recipe.concurrency, self._journal
+        if not self.catalog.has(plan.recipe.environment.type, plan.code):
+            if (code := load(plan.recipe.environment.type)).digest != plan.code:
+                raise code_changed(plan)
+            self.catalog.add(code)
+        if queues.episodes not in self._running:
+            stack, tasks = self._running[queues.episodes] = AsyncExitStack(), []
+            worker = episode_worker(temporal, journal, self.catalog, queues, slots)
+            tasks += await stack.enter_async_context(worker)
+        if model and plan.needs_model and queues.model not in self._running:
+            server = self._server(self._url(plan.recipe, None))
+            stack, tasks = self._running[queues.model] = AsyncExitStack(), []
+            worker = model_worker(temporal, journal, server, queues.model, slots)
+            tasks += await stack.enter_async_context(worker)
+
+    def check(self) -> None:
+        for queue, (_, tasks) in self._running.items():
+            if dead := next((task for task in tasks if task.done()), None):
+                raise PerdureError(f"The worker on {queue} stopped: {dead.exception()}")
+
+    async def stop(self, plan: Plan) -> None:
+        await self._stop([plan.queues.episodes, plan.queues.model])
+
+    async def aclose(self) -> None:
+        await self._stop(list(self._running))
+        await asyncio.gather(*(server.aclose() for server in self._servers.values()))
+        await self.catalog.aclose()
+
+    async def _stop(self, queues: list[str]) -> None:
+        stacks = [self._running.pop(queue)[0] for queue in queues if queue in self._running]
+        await asyncio.gather(*(stack.aclose() for stack in stacks))
+
+    def _server(self, url: str) -> ModelServer:
+        if url not in self._servers:
+            self._servers[url] = ModelServer(url)
+        return self._servers[url]
+
+    def _url(self, recipe: Recipe, old: Plan | None) -> str:
+        url = self.model_url or recipe.model.url or os.environ.get("OPENAI_BASE_URL")
+        if not (url := url or (old.recipe.model.url if old else None)):
+            raise BadInput(
+                "There is no model to call. Give its URL (--model-url, model.url in the recipe or "
+                "OPENAI_BASE_URL), or set TEMPORAL_ADDRESS to use workers that run elsewhere."
+            )
+        try:
+            return check_model_url(url)
+        except ValueError as error:
+            raise BadInput(f"The model URL: {error}.") from None

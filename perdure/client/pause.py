@@ -1,0 +1,65 @@
+"""Waiting until a paused run has no model call in flight."""
+
+import asyncio
+
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from perdure.activities.dispatcher.supervisor import call_id, workflow_id
+from perdure.activities.rpc import report_wait, unless_gone, will_pass
+from perdure.agents.gateway.recorded import all_calls
+from perdure.core.errors import PerdureError
+from perdure.core.types import EpisodeId
+from perdure.journal.journal import Journal
+from perdure.journal.run import RunState
+
+_STARTED = (
+    PendingActivityState.PENDING_ACTIVITY_STATE_STARTED,
+    PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED,
+)
+
+
+async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
+    """An attempt that starts from now on finds the gate closed, so only the present ones count."""
+    asking = asyncio.Semaphore(16)
+
+    async def at_work(workflow: str) -> set[tuple[str, str, int]]:
+        while True:
+            try:
+                async with asking:
+                    return await _attempts(temporal, workflow)
+            except RPCError as error:
+                if not will_pass(error):
+                    raise PerdureError(f"The run is paused, but Temporal says: {error}") from None
+                report_wait(error)
+                await asyncio.sleep(1)
+
+    async def outwait(workflow: str) -> None:
+        present = await at_work(workflow)
+        while present:
+            await asyncio.sleep(0.2)
+            present &= await at_work(workflow)
+
+    workflows = []
+    for slot, round in list((await journal.refresh(state)).running.items()):
+        id = EpisodeId(state.plan.run, *slot)
+        if state.plan.recipe.agent.detached:
+            calls = [c for c in await all_calls(journal, id) if c.api != "tool" and not c.answered]
+            workflows += [call_id(id, call.source) for call in calls]
+        else:
+            workflows.append(workflow_id(id, round))
+    await asyncio.gather(*map(outwait, workflows))
+
+
+async def _attempts(temporal: Client, workflow: str) -> set[tuple[str, str, int]]:
+    with unless_gone():
+        about = await temporal.get_workflow_handle(workflow).describe()
+        return {
+            (about.run_id, pending.activity_id, pending.attempt)
+            for pending in about.raw_description.pending_activities
+            if pending.activity_type.name == "model"
+            and pending.state in _STARTED
+            and not about.close_time
+        }
+    return set()

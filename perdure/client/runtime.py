@@ -1,0 +1,209 @@
+"""What a client holds open: the journal, Temporal and, when self-contained, its own workers."""
+
+import asyncio
+import math
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.service import RPCError
+
+from perdure.activities.dispatcher.run_workflow import revive, wake
+from perdure.activities.rpc import report_wait, will_pass
+from perdure.client.bottleneck import unserved
+from perdure.client.local_workers import LocalWorkers
+from perdure.client.revisions import first_plan, next_plan, store_plan
+from perdure.client.track_record import TrackRecord
+from perdure.client.validate import Draft
+from perdure.core.errors import BadInput, DamagedJournal, PerdureError
+from perdure.core.log import log
+from perdure.core.types import EpisodeId, Outcome
+from perdure.journal.episode import Episode
+from perdure.journal.journal import Journal, UnknownRun, retry_io
+from perdure.journal.plan import Plan, Queues, needs_model
+from perdure.journal.run import Result, RunState
+from perdure.journal.store import open_store
+from perdure.results.rollout import outcome_of
+from perdure.workers import queues
+from perdure.workers.connection import Connection, Location, connected
+
+_CHECK_EVERY = 3
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+async def _warn_if_unserved(temporal: Client, plan: Plan) -> None:
+    model = f"model --pool {plan.recipe.model.pool} --model-url URL"
+    with suppress(RPCError):
+        for queue in await unserved(temporal, plan.queues):
+            if queue == plan.queues.model and not plan.needs_model:
+                continue
+            start = f"perdure worker {model if queue == plan.queues.model else 'episodes'}"
+            log.warning(f"no worker is asking {queue} for work, so episodes wait for: {start}")
+
+
+class Runtime:
+    """Nothing is started until it is needed, so bad input is refused with nothing to undo."""
+
+    def __init__(self, location: Location, model_url: str | None = None) -> None:
+        self.location = location
+        self.journal = Journal(open_store(location.store))
+        self.workers = LocalWorkers(self.journal, model_url)
+        self.track_records = defaultdict[Hashable, TrackRecord](TrackRecord)
+        self._stack = AsyncExitStack()
+        self._connecting = asyncio.Lock()
+        self._connection: Connection | None = None
+        self._looked_at: set[Queues] = set()
+
+    async def aclose(self) -> None:
+        try:
+            await self.workers.aclose()
+        finally:
+            await self._stack.aclose()
+
+    async def connection(self) -> Connection:
+        async with self._connecting:
+            if not self._connection:
+                self._connection = await self._stack.enter_async_context(connected(self.location))
+            return self._connection
+
+    async def find(self, run: str) -> RunState:
+        """The first thing that a command asks of the journal, and so where it may prove absent."""
+        try:
+            return await self.journal.run(run)
+        except OSError as error:
+            raise BadInput(
+                f"The journal at {self.journal.store.url} cannot be read: {error}"
+            ) from None
+
+    async def plan(
+        self, run: str, draft: Draft, *, scope: str | None = None, amending: bool = False
+    ) -> RunState:
+        """Store the draft as a new run, or as the next revision of the run with that id."""
+        pool = draft.recipe.model.pool
+        own = queues.shared(pool) if self.location.address else queues.private(scope or run, pool)
+        while True:
+            old = None
+            with suppress(UnknownRun):
+                old = await self.find(run)
+            was = old.plan if old else None
+            if (was.queues if was else own).private and needs_model(draft.recipe, draft.origin):
+                draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
+            if old:
+                plan = await next_plan(self.journal, old, draft, amending=amending)
+                state = replace(old, plan=plan)
+            else:
+                state = RunState(first_plan(run, draft, own))
+            await self._check_reach(state, draft, amending)
+            if await store_plan(self.journal, state.plan, draft, was):
+                self.workers.catalog.add(draft.code)
+                return state
+
+    async def serve(self, state: RunState) -> Client:
+        """Temporal, with the run's own workers at work if it has such."""
+        temporal = (await self.connection()).client
+        if state.plan.queues.private:
+            await self.workers.start(temporal, state.plan, model=not state.winding_down)
+        elif state.plan.queues not in self._looked_at:
+            self._looked_at.add(state.plan.queues)
+            await _warn_if_unserved(temporal, state.plan)
+        return temporal
+
+    async def resume(self, state: RunState) -> None:
+        """Lift a cancellation or a halt, so that whatever is left to do gets done."""
+        if (state.cancelled and state.pending) or state.resumable():
+            await self.journal.command(state, "resume")
+
+    async def start(self, run: str, draft: Draft) -> None:
+        state = await self.plan(run, draft)
+        await self.resume(state)
+        await self.launch(state)
+
+    async def launch(self, state: RunState) -> None:
+        """See that a run with work to do has workers, and a dispatcher that reads its log."""
+        while not state.over:
+            try:
+                return await wake(await self.serve(state), state.plan)
+            except RPCError as error:
+                if not will_pass(error):
+                    raise PerdureError(f"Temporal refused to start the run: {error}") from None
+                log.warning("waiting for Temporal", run=state.plan.run, cause=error)
+                await asyncio.sleep(1)
+
+    async def watch(self, state: RunState) -> AsyncIterator[list[Result]]:
+        """Every result of the run, as they come, and an empty list while none does."""
+        seen, checked = 0, -math.inf
+        while True:
+            news, seen, over = state.arrivals[seen:], len(state.arrivals), state.over
+            yield [result for result in news if state.stands(result)]
+            if over:
+                await retry_io(lambda: self._check_still_there(state.plan.run))
+                await self._let_go(state)
+                return
+            await asyncio.sleep(self.journal.store.poll)
+            try:
+                await self.journal.refresh(state)
+                if time.monotonic() > checked + _CHECK_EVERY and not state.over:
+                    checked = time.monotonic()
+                    await self._check_still_there(state.plan.run)
+                    self.workers.check()
+                    await revive(await self.serve(state), self.journal, state)
+            except (RPCError, OSError) as error:
+                report_wait(error, embedded=not self.location.address)
+
+    async def outcome(self, plan: Plan, result: Result) -> Outcome:
+        return await retry_io(lambda: self._outcome(plan, result))
+
+    async def _outcome(self, plan: Plan, result: Result) -> Outcome:
+        id = EpisodeId(plan.run, *result.slot)
+        if result.failure and result.failure.kind == DamagedJournal.KIND:
+            episode = Episode.unreadable(id, result.failure)
+        elif not (episode := await self.journal.episode(id)).over(result.round):
+            self.journal.check_position(episode, episode.position + 1, "")
+        row = await self.journal.row(plan, id.task)
+        try:
+            return outcome_of(plan, row, replace(episode, failure=result.failure))
+        except Exception as error:
+            if result.failure:
+                return outcome_of(plan, row, Episode(id, failure=result.failure))
+            # Like a record that cannot be read, this must cost one row and not all that follow.
+            raise DamagedJournal(f"The records of {id} make no row: {error!r}") from error
+
+    async def _check_still_there(self, run: str) -> None:
+        """Workers go on from their caches, so nothing else would show that the journal has gone."""
+        if await self.journal.store.get(f"{run}/plans/000000") is None:
+            raise PerdureError(
+                f"Run {run} has been deleted from the journal at {self.journal.store.url}, so it "
+                "cannot go on or be resumed. Restore the journal, or start a new run elsewhere."
+            )
+
+    async def _check_reach(self, state: RunState, draft: Draft, amending: bool) -> None:
+        """Before a plan is stored, so that a wrong address changes nothing."""
+        plan, failures = state.plan, [result.failure for result in state.results.values()]
+        retried = {failure.step for failure in failures if failure and amending}
+        unfinished = state.running or state.requeued or state.pending or state.resumable()
+        if not plan.queues.private:
+            if unfinished or retried:
+                await self.connection()
+            return
+        # A mended verifier needs no model.
+        if plan.needs_model and plan.recipe.model.url and (unfinished or retried - {"verify"}):
+            await self.workers.reach(plan.recipe.model.url, plan.recipe.model)
+        if unfinished or retried:
+            await self.workers.reach_environment(plan.recipe, draft.needs, agent=plan.needs_model)
+
+    async def _let_go(self, state: RunState) -> None:
+        """Keep the run's own workers just long enough for its workflow to close."""
+        plan = state.plan
+        its_own = plan.queues == queues.private(plan.run, plan.recipe.model.pool)
+        if self._connection and its_own and self.workers.serves(plan):
+            with suppress(TimeoutError, RPCError, WorkflowFailureError):
+                async with asyncio.timeout(2):
+                    await self._connection.client.get_workflow_handle(plan.run).result()
+            await self.workers.stop(plan)

@@ -1,0 +1,45 @@
+"""Making and reading the Responses API items that a transcript holds."""
+
+from typing import Any
+
+ECHO = "_echo"
+"""On the last item of a reply that is being sent back: fields for that reply's message."""
+
+
+def user_message(content: str | list[dict[str, Any]]) -> dict[str, Any]:
+    return {"type": "message", "role": "user", "content": content}
+
+
+def assistant_message(id: str, text: str) -> dict[str, Any]:
+    said = {"id": id, "role": "assistant", "status": "completed"}
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {"type": "message", **said, "content": content}
+
+
+def type_of(item: dict[str, Any]) -> str:
+    """Messages in a prompt may leave their type out."""
+    return str(item.get("type") or "message")
+
+
+def text_of(content: Any) -> str:
+    """The words in a string or a list of content parts."""
+    if isinstance(content, list):
+        return "".join(part.get("text") or part.get("refusal") or "" for part in content)
+    return content or ""
+
+
+def reasoning_of(item: dict[str, Any]) -> str:
+    return text_of(item.get("content")) or text_of(item.get("summary"))
+
+
+def by_model(item: dict[str, Any]) -> bool:
+    return item.get("role", "assistant") == "assistant" and not type_of(item).endswith("_output")
+
+
+def tool_fields(params: dict[str, Any], tools: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    """What a response repeats of its request. Gym refuses one without them."""
+    return {
+        "parallel_tool_calls": params.get("parallel_tool_calls", True),
+        "tool_choice": params.get("tool_choice", "auto"),
+        "tools": list(tools),
+    }

@@ -1,0 +1,89 @@
+"""Text from users and models, made safe to store and to show."""
+
+import json
+import os
+import re
+from typing import Any
+
+from perdure.core import keys
+
+MAX_NESTING = 64
+MAX_BRACKETS = 3_000_000
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def parse_json(text: str) -> Any:
+    """Like `json.loads`, but what it returns can be stored. Raises ValueError."""
+    check_brackets(text)
+    try:
+        return storable(json.loads(text), text)
+    except RecursionError:
+        raise too_deep() from None
+
+
+def check_brackets(source: str) -> None:
+    """Three bytes of JSON can become eighty of memory, so this is checked before parsing."""
+    if len(source) > MAX_BRACKETS and source.count("{") + source.count("[") > MAX_BRACKETS:
+        raise ValueError(f"it opens more than {MAX_BRACKETS:,} brackets, which is the limit")
+
+
+def storable(value: Any, source: str) -> Any:
+    """Check the depth of what was parsed from `source`, and mend half characters in it."""
+    if source.count("{") + source.count("[") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            inside = (v.values() if isinstance(v, dict) else v for v in level if _holds_more(v))
+            level = [v for values in inside for v in values if _holds_more(v)]
+        if level:
+            raise too_deep()
+    if _ESCAPED_SURROGATE.search(source):
+        return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    return value
+
+
+def _holds_more(value: Any) -> bool:
+    return isinstance(value, dict | list)
+
+
+def too_deep() -> ValueError:
+    return ValueError(f"it nests more than {MAX_NESTING} levels deep, which is the limit")
+
+
+def well_formed(text: str) -> str:
+    """Replace each half of a cut-off surrogate pair, which UTF-8 cannot hold, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey. Newlines and tabs stay."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], well_formed(text))
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def ending_of(text: str, width: int) -> str:
+    """Of a log, whose last lines say the most."""
+    text = text.strip()
+    return text if len(text) <= width else "…" + text[1 - width :]
+
+
+def one_line(text: str, width: int) -> str:
+    return shorten(printable(" ".join(text[: width * 4].split())), width)
+
+
+def api_key() -> str:
+    return os.environ.get("OPENAI_API_KEY", "").strip()
+
+
+def redact(text: str) -> str:
+    """Servers and tracebacks echo keys."""
+    return str(keys.cut(text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,175 @@
+"""The nouns. Transcripts are lists of Responses API items, kept as plain JSON."""
+
+import re
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+from perdure.core.errors import BadInput
+from perdure.core.items import text_of
+
+Json: TypeAlias = dict[str, Any]
+Version: TypeAlias = int | str
+"""Names a model's weights."""
+StepName: TypeAlias = Literal[
+    "seed",
+    "open_agent",
+    "activate",
+    "model",
+    "tool",
+    "close_agent",
+    "verify",
+    "close_resources",
+    "outcome",
+]
+"""In their order. Each is also the name of its activity."""
+
+
+class Value(BaseModel):
+    """Something that is stored or sent, and so never changes."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+
+def check_run_id(run: str) -> str:
+    """Run ids become paths, queue names and query text, so they hold nothing special to any."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", run):
+        raise BadInput(
+            f"{run!r} cannot be an id: use up to 100 letters, digits, '-' and '_', "
+            "starting with a letter or digit."
+        )
+    return run
+
+
+class EpisodeId(NamedTuple):
+    run: str
+    task: int
+    repeat: int
+
+    def __str__(self) -> str:
+        return f"{self.run}.{self.task}.{self.repeat}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := re.fullmatch(r"([^.]+)\.([0-9]{1,12})\.([0-9]{1,12})", text)):
+            raise BadInput(
+                f"{text!r} is not an episode id. One looks like RUN.TASK.REPEAT: "
+                "see `perdure.episode_id` in a row of rollouts.jsonl."
+            )
+        return cls(check_run_id(match[1]), int(match[2]), int(match[3]))
+
+
+class _ReadOnly(Mapping[str, Any]):
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = fields
+
+    def __getitem__(self, key: str) -> Any:
+        # A copy, because repeats of a task and attempts at a step share the original.
+        return deepcopy(self._fields[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._fields!r})"
+
+
+class Task(_ReadOnly):
+    """One row of a dataset, as a read-only mapping."""
+
+
+class ToolCall(Value):
+    call_id: str
+    name: str
+    arguments: str
+    """As the model wrote them, which may not be JSON."""
+
+
+class Response(_ReadOnly):
+    """All that the agent did, as a read-only Responses API object."""
+
+    @property
+    def output(self) -> list[Json]:
+        """Every item after the prompt: reasoning, messages, tool calls and their outputs."""
+        return list(self["output"])
+
+    @property
+    def text(self) -> str:
+        """The last thing the model said, or "" if it said nothing."""
+        said = (text_of(i["content"]) for i in reversed(self._fields["output"]) if _is_answer(i))
+        return next((text for text in said if text.strip()), "")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall(**i) for i in self._fields["output"] if i["type"] == "function_call"]
+
+
+def _is_answer(item: Json) -> bool:
+    return bool(item["type"] == "message" and item.get("role") == "assistant")
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture for the model, returned from a tool or a seed, alone or in a list with text."""
+
+    data: bytes = field(repr=False)
+    media_type: str = "image/png"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A reward, with more to say about it."""
+
+    reward: float
+    mask_sample: bool = False
+    """The reward cannot be trusted: keep the row, but leave it out of every metric."""
+    info: Json = field(default_factory=dict)
+    """Further fields for the row. The numeric ones get statistics too."""
+
+
+class Failure(Value):
+    step: StepName
+    kind: str
+    cause: str
+    permanent: bool = False
+    """Whether the same step would fail again unless something is mended."""
+    retries: int = 0
+    logs: str | None = None
+    """The digest of an archive in the run's files."""
+
+
+@dataclass(frozen=True)
+class _Ended:
+    episode_id: str
+    termination: str
+    task: Task = field(repr=False)
+    response: Response = field(repr=False)
+    row: Json = field(repr=False)
+    """The episode as a line of NeMo Gym's output files."""
+
+
+@dataclass(frozen=True)
+class Scored(_Ended):
+    """The agent had its turn, however that went."""
+
+    reward: float | None
+    """None only when the recipe skips verification."""
+    mask_sample: bool
+
+
+@dataclass(frozen=True)
+class Failed(_Ended):
+    """A fault stopped the episode. It has no reward, so none can be averaged in."""
+
+    step: StepName
+    kind: str
+    cause: str
+
+
+Outcome: TypeAlias = Scored | Failed

@@ -1,0 +1,119 @@
+"""A user's `Environment` class as resources: rebuilt from its fields for every step."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from perdure.core import strict_json
+from perdure.core.errors import Fault, Permanent, ToolError, Transient, suggest
+from perdure.core.text import one_line, parse_json
+from perdure.core.types import Json, Response, StepName, ToolCall, Verdict
+from perdure.environments.backend import TOOL_ERROR, Session, ToolResult, mistake, unknown_tool
+from perdure.environments.bad_values import BadValue, is_bad_value
+from perdure.environments.definition import check_class, returns_something, tools_of
+from perdure.environments.environment import Environment
+from perdure.environments.graders.grader import Grader
+from perdure.environments.state import from_json, save
+from perdure.environments.user_code import as_content, describe, invoke, still_running
+
+
+class PythonBackend:
+    tied = False
+
+    def __init__(self, kind: type[Environment], fields: Json) -> None:
+        self._kind, self._fields = kind, fields
+        check_class(kind, fields)
+        self._tools = dict(tools_of(kind))
+        self.tools = tuple(tool.schema for tool in self._tools.values())
+        self.may_prompt = returns_something(kind.seed)
+        self.survives_close = kind.close is Environment.close
+
+    def check_row(self, row: Json) -> None:
+        if issubclass(self._kind, Grader):
+            self._kind.read(row)
+
+    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
+        return False
+
+    async def seed(self, session: Session) -> ToolResult:
+        with _faults("environment_error", "seed"):
+            environment = self._restore(session)
+            first = await invoke(session.episode, environment.seed, session.task)
+            content = None if first is None else as_content(first, "seed")
+            unlabelled = not self.survives_close and not hasattr(environment, "_labelled")
+            return ToolResult(content, save(environment), unlabelled=unlabelled)
+
+    async def call(self, session: Session, call: ToolCall) -> ToolResult:
+        if refusal := unknown_tool(session, call):
+            return refusal
+        if call.name not in self._tools:
+            raise Permanent(
+                "environment_error",
+                f"The row offers the tool {call.name!r}, but {self._kind.__name__} has no method "
+                f"of that name marked @perdure.tool. {suggest(call.name, self._tools)}",
+            )
+        with _faults("environment_error", call.name):
+            try:
+                arguments = self._tools[call.name].bind(call.arguments)
+            except ValueError as error:
+                return mistake(session, f"Invalid tool call arguments: {error}")
+            environment = self._restore(session)
+            try:
+                result = await invoke(session.episode, getattr(environment, call.name), **arguments)
+            except ToolError as error:
+                said = as_content(json.dumps({"error": str(error)}), call.name)
+                return ToolResult(said, save(environment), error=TOOL_ERROR)
+            except Exception as error:
+                if is_bad_value(error):
+                    cause = f"{call.name}() raised {describe(error)}"
+                    raise BadValue(cause, error, call.arguments) from error
+                raise
+            return ToolResult(as_content(result, call.name), save(environment))
+
+    async def verify(self, session: Session, response: Response) -> Verdict:
+        with _faults("verifier_error", "verify"):
+            return _as_verdict(
+                await invoke(session.episode, self._restore(session).verify, session.task, response)
+            )
+
+    async def close(self, session: Session) -> None:
+        if not self.survives_close:
+            with _faults("environment_error", "close"):
+                await invoke(session.episode, self._restore(session).close)
+            if names := still_running(session.episode):
+                raise Permanent(
+                    "environment_error", f"{names[0]}() was cut off, and is still running."
+                )
+
+    def _restore(self, session: Session) -> Environment:
+        environment = from_json(self._kind, json.dumps(session.state or self._fields))
+        object.__setattr__(environment, "_episode_id", str(session.episode))
+        return environment
+
+
+@contextmanager
+def _faults(kind: str, method: str) -> Iterator[None]:
+    try:
+        yield
+    except Fault:
+        raise
+    except Exception as error:
+        raise Transient(kind, f"{method}() raised {describe(error)}") from error
+
+
+def _as_verdict(given: Any) -> Verdict:
+    verdict = given if isinstance(given, Verdict) else Verdict(given)
+    if not hasattr(verdict.reward, "__float__") or not math.isfinite(verdict.reward):
+        raise Permanent(
+            "verifier_error",
+            f"verify() gave the reward {one_line(repr(verdict.reward), 80)}. "
+            "Return a finite number, or a perdure.Verdict that holds one.",
+        )
+    # NumPy's numbers and arrays have tolist().
+    info = to_jsonable_python(dict(verdict.info), fallback=lambda value: value.tolist())
+    stored = parse_json(strict_json.dumps(info))
+    return Verdict(float(verdict.reward), bool(verdict.mask_sample), stored)

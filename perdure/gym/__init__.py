@@ -1,1 +1,0 @@
-"""NeMo Gym's formats: dataset rows in, output files out."""

@@ -1,0 +1,168 @@
+"""An episode in Harbor's Agent Trajectory Interchange Format."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from perdure.core import strict_json
+from perdure.core.files import replacing
+from perdure.core.items import by_model, reasoning_of, text_of, type_of
+from perdure.core.text import parse_json
+from perdure.core.types import EpisodeId, Json
+from perdure.journal import images
+from perdure.journal.episode import Episode
+from perdure.journal.files import digest_of
+from perdure.journal.inherit import since_restart
+from perdure.journal.journal import Journal
+from perdure.journal.plan import Plan
+from perdure.journal.record import Record
+from perdure.recipe.rows import params_of, prompt_of
+from perdure.results.rollout import outcome_of
+
+
+async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> bool:
+    """Write ID.json, and its images beside it. False if it has no step."""
+    row, episode = await journal.row(plan, id.task), await journal.as_judged(id)
+    steps = _Steps()
+    steps.take(list(_prompt(row.fields, episode)))
+    for record in since_restart(await journal.records(id)):
+        steps.take_record(record)
+    if not steps.steps:
+        return False
+    line, usage = outcome_of(plan, row, episode).row, episode.usage or {}
+    trajectory = {
+        "schema_version": "ATIF-v1.8",
+        "session_id": str(id),
+        "agent": {
+            "name": f"perdure-{plan.recipe.agent.type}",
+            "version": metadata.version("perdure"),
+            "model_name": plan.recipe.model.name or episode.details.get("model"),
+        },
+        "steps": steps.steps,
+        "final_metrics": {
+            "total_prompt_tokens": usage.get("input_tokens"),
+            "total_completion_tokens": usage.get("output_tokens"),
+            "total_steps": len(steps.steps),
+        },
+        "extra": {"reward": line.get("reward"), "perdure": line["perdure"]},
+    }
+    for path, data in steps.images.items():
+        _write(folder / path, data or (await images.load(journal.files(id.run), path)).data)
+    _write(folder / f"{id}.json", strict_json.dumps(trajectory, indent=1).encode() + b"\n")
+    return True
+
+
+def _prompt(row: Json, episode: Episode) -> Iterator[Json]:
+    if not episode.prompt and (instructions := params_of(row).get("instructions")):
+        yield {"role": "system", "content": instructions}
+    yield from episode.prompt or [*prompt_of(row), *episode.observation]
+
+
+@dataclass
+class _Steps:
+    steps: list[Json] = field(default_factory=list)
+    images: dict[str, bytes | None] = field(default_factory=dict)
+    """By path. None for one that is in the journal."""
+    _sequence: tuple[int, ...] = ()
+
+    def take_record(self, record: Record) -> None:
+        if record.branch and record.branch.turn is not None:
+            for kept in self.steps:
+                kept["is_copied_context"] = True
+        step = self.take(record.items, anew=bool(record.reply))
+        if reply := record.reply:
+            usage, step = reply.details.get("usage") or {}, step or self._new("agent")
+            metrics = {
+                "prompt_tokens": usage.get("input_tokens"),
+                "completion_tokens": usage.get("output_tokens"),
+            }
+            if tokens := reply.tokens:
+                metrics["prompt_token_ids"] = self._sequence[: tokens.shared] + tokens.prompt
+                metrics["completion_token_ids"] = tokens.generation
+                metrics["logprobs"] = None if None in (tokens.log_probs or ()) else tokens.log_probs
+                self._sequence = tokens.sequence(self._sequence)
+            step["metrics"] = metrics
+
+    def take(self, items: Sequence[Json], anew: bool = False) -> Json | None:
+        """The last step of the agent's that these made."""
+        own = None
+        for item in items:
+            if type_of(item).endswith("_output"):
+                self._result(item)
+            elif not by_model(item):
+                self._new("user" if item["role"] == "user" else "system")["message"] = (
+                    self._content(item["content"])
+                )
+            else:
+                last = self.steps[-1] if self.steps else {}
+                goes_on = last.get("source") == "agent" and "observation" not in last
+                own = last if goes_on and (own or not anew) else self._new("agent")
+                _add(own, item)
+        return own
+
+    def _new(self, source: str) -> Json:
+        self.steps.append({"step_id": len(self.steps) + 1, "source": source, "message": ""})
+        return self.steps[-1]
+
+    def _result(self, item: Json) -> None:
+        """It goes with the step that made its call."""
+        id, content = item.get("call_id"), self._content(item.get("output") or "")
+        for step in reversed(self.steps):
+            if any(call["tool_call_id"] == id for call in step.get("tool_calls", ())):
+                results = step.setdefault("observation", {"results": []})["results"]
+                results.append({"source_call_id": id, "content": content})
+                return
+        self._new("system")["observation"] = {"results": [{"content": content}]}
+
+    def _content(self, content: Any) -> str | list[Json]:
+        return content if isinstance(content, str) else list(map(self._part, content))
+
+    def _part(self, part: Json) -> Json:
+        path = str(part.get("image_url"))
+        if inline := images.INLINE.fullmatch(path):
+            data = base64.b64decode(inline[2] + "==")
+            self.images[path := f"images/{digest_of(data)}.{inline[1]}"] = data
+        elif images.REFERENCE.fullmatch(path):
+            self.images.setdefault(path, None)
+        else:
+            about = (
+                f"[{part.get('type')} {path}]"
+                if re.match("https?:", path)
+                else f"[{part.get('type')}]"
+            )
+            return {"type": "text", "text": text_of([part]) if "text" in part else about}
+        return {
+            "type": "image",
+            "source": {"media_type": f"image/{path.rpartition('.')[2]}", "path": path},
+        }
+
+
+def _add(step: Json, item: Json) -> None:
+    match type_of(item):
+        case "reasoning":
+            step["reasoning_content"] = step.get("reasoning_content", "") + reasoning_of(item)
+        case "message":
+            step["message"] += text_of(item["content"])
+        case "function_call":
+            call = {"tool_call_id": item["call_id"], "function_name": item["name"]}
+            step.setdefault("tool_calls", []).append(call | _arguments(item["arguments"]))
+
+
+def _arguments(text: str) -> Json:
+    """ATIF wants an object, and a model may have written anything."""
+    try:
+        if isinstance(value := parse_json(text), dict):
+            return {"arguments": value}
+    except ValueError:
+        pass
+    return {"arguments": {}, "extra": {"raw_arguments": text}}
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(data)

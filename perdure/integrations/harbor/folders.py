@@ -1,0 +1,153 @@
+"""From task folders to rows. Their files are copied, so workers need no access to the folders."""
+
+import hashlib
+import json
+import os
+import re
+import tarfile
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from perdure.core.errors import BadInput
+from perdure.core.files import read_text
+from perdure.core.text import parse_json
+from perdure.core.types import Json
+from perdure.integrations.harbor.config import DESCRIPTIVE, Config
+from perdure.integrations.harbor.task import HARBOR, Part, Task
+from perdure.recipe.dataset import chosen
+from perdure.recipe.yaml_file import read_yaml
+from perdure.sandboxes import archives
+
+MAX_BYTES = 1024**3
+MAX_FILES = 100_000
+_PARTS = ("environment", "tests", "solution")
+_SCRIPTS = ("tests/test.sh", "solution/solve.sh")
+_COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+_LITTER = ("__pycache__", ".DS_Store")
+_CANARIES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(?:[ \t]*\n)*", re.I)
+
+
+def find(dataset: str, patterns: Sequence[str]) -> dict[str, Path]:
+    """The folder of each task whose name matches a pattern, or of all if there is none."""
+    root = Path(os.path.normpath(dataset))
+    root = root.parent if root.name == "task.toml" else root
+    if not root.is_dir():
+        raise BadInput(f"The dataset {root} is not a folder. Give a task's, or a folder of them.")
+    inside = sorted(path for path in root.iterdir() if not path.name.startswith("."))
+    found = {path.name: path for path in ([root] if _is_task(root) else filter(_is_task, inside))}
+    if not found:
+        raise BadInput(f"Neither {root} nor a folder in it has a task.toml. Check --dataset.")
+    names = list(found)
+    return {names[n]: found[names[n]] for n in chosen([[name] for name in names], patterns, root)}
+
+
+def row_of(folder: Path, keep: Callable[[bytes], str]) -> Json:
+    """`keep` takes an archive and gives its digest. Raises ValueError or BadInput."""
+    tree = _toml(folder)
+    running = {key: value for key, value in tree.items() if key not in DESCRIPTIVE}
+    config = Config.read(running, "task.toml")
+    instruction = _CANARIES.sub("", _text(folder, "instruction.md"))
+    if not instruction.strip():
+        raise ValueError("instruction.md is empty. Write the task in it")
+    parts = {name: _part(folder, name, keep) for name in _PARTS if (folder / name).is_dir()}
+    task = Task(config=config, instruction=instruction, parts=parts)
+    stored = task.model_dump(mode="json", exclude_defaults=True)
+    digest = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+    metadata = parse_json(json.dumps(tree.get("metadata", {}), default=str))
+    return {"task_digest": f"sha256:{digest}", "task_metadata": metadata, HARBOR: stored}
+
+
+def _is_task(folder: Path) -> bool:
+    """One that lacks its task.toml still counts, so that it is refused rather than passed over."""
+    return any((folder / name).exists() for name in ("task.toml", "instruction.md"))
+
+
+def _toml(folder: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(folder, "task.toml"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ValueError(f"task.toml is not TOML: {error}. Mend it") from None
+
+
+def _text(folder: Path, name: str) -> str:
+    if not (folder / name).exists():
+        raise ValueError(f"{name} is missing. Add it")
+    return read_text(_inside(folder, folder / name), "file")
+
+
+def _inside(folder: Path, path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    if not (real.is_relative_to(folder.resolve()) and real.exists()):
+        raise ValueError(
+            f"{path.relative_to(folder)} is a link to nothing in the task's folder. "
+            "Put a copy in its place"
+        )
+    return real
+
+
+def archive_of(folder: Path, name: str) -> bytes:
+    """Of `name` in `folder`, which no link may leave. Raises ValueError."""
+    files = list(_bounded(_walk(folder, folder / name, PurePosixPath(), ()), name))
+    return archives.joined(_member(name, inner, path) for inner, path in files)
+
+
+def _part(folder: Path, name: str, keep: Callable[[bytes], str]) -> Part:
+    top = folder / name
+    compose_file = next((file for file in _COMPOSE_FILES if (top / file).is_file()), None)
+    return Part(
+        digest=keep(archive_of(folder, name)),
+        dockerfile=(top / "Dockerfile").is_file(),
+        compose_file=compose_file,
+        compose=read_yaml(top / compose_file, "Compose file")[0] if compose_file else None,
+    )
+
+
+def _walk(
+    folder: Path, path: Path, inner: PurePosixPath, above: tuple[Path, ...]
+) -> Iterator[tuple[PurePosixPath, Path]]:
+    """A link within the part stays one. A link to elsewhere in the task gives way to a copy."""
+    real = _inside(folder, path)
+    if path.is_symlink() and archives.stays_inside(inner, str(path.readlink())):
+        yield inner, path
+    elif real.is_file():
+        yield inner, real
+    elif real.is_dir() and real not in above:
+        yield inner, real
+        for child in sorted(path.iterdir()):
+            if child.name not in _LITTER:
+                yield from _walk(folder, child, inner / child.name, (*above, real))
+    else:
+        raise ValueError(f"{path.relative_to(folder)} is not a plain file or folder. Remove it")
+
+
+def _bounded(
+    files: Iterator[tuple[PurePosixPath, Path]], name: str
+) -> Iterator[tuple[PurePosixPath, Path]]:
+    size = 0
+    for number, (inner, path) in enumerate(files):
+        if (size := size + path.lstat().st_size) > MAX_BYTES or number > MAX_FILES:
+            raise ValueError(
+                f"{name}/ is over 1 GiB or {MAX_FILES:,} files, the limits. "
+                "Put the bulk in a docker_image"
+            )
+        yield inner, path
+
+
+def _member(part: str, inner: PurePosixPath, path: Path) -> archives.Member:
+    """Without owners and times, so that the same files give the same digest anywhere."""
+    info, _ = archives.entry(str(inner), b"", 0o755)
+    if path.is_symlink():
+        info.type, info.linkname = tarfile.SYMTYPE, str(path.readlink())
+    elif path.is_dir():
+        info.type = tarfile.DIRTYPE
+    else:
+        content, runs = path.read_bytes(), path.stat().st_mode & 0o100
+        if f"{part}/{inner}" in _SCRIPTS:
+            # No shell can run a script that was saved with a byte-order mark or DOS line ends.
+            content, runs = content.removeprefix(b"\xef\xbb\xbf"), True
+            dos = content.partition(b"\n")[0].endswith(b"\r")
+            content = content.replace(b"\r\n", b"\n") if dos else content
+        return archives.entry(str(inner), content, 0o755 if runs else 0o644)
+    return info, b""

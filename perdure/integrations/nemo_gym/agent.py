@@ -1,0 +1,169 @@
+"""An agent that is a session on one of NeMo Gym's agent servers."""
+
+import asyncio
+import secrets
+import socket
+from contextlib import suppress
+from functools import partial
+
+from perdure.agents.external import AGENT_LOST, Access, Exit, request_for
+from perdure.core import keys
+from perdure.core.errors import (
+    BadInput,
+    Exhausted,
+    Fault,
+    Permanent,
+    Transient,
+    Unavailable,
+    Unreachable,
+)
+from perdure.core.types import Json
+from perdure.environments.backend import Session
+from perdure.integrations.harbor.trial import Trial
+from perdure.integrations.nemo_gym import wire
+from perdure.integrations.nemo_gym.server import Answer, GymServer
+from perdure.journal.episode import Episode
+from perdure.journal.plan import Plan
+from perdure.recipe.variables import variable
+from perdure.sandboxes.spec import MAIN
+
+_OPEN, _CLOSE = "v1/agent_sessions", "v1/agent_sessions/close"
+_FAULT = "agent_server_error"
+
+
+async def reach_agent(server: GymServer) -> None:
+    """Before a run. Raises BadInput."""
+    try:
+        async with asyncio.timeout(60):
+            await _check_sessions(server)
+    except Permanent as fault:
+        raise BadInput(str(fault)) from None
+    except (Fault, TimeoutError) as error:
+        said = str(error) or f"{server.url} does not answer within 60 s."
+        raise Unreachable(f"{said} Start the agent's server, or mend agent.url.") from None
+
+
+class GymAgent:
+    def __init__(
+        self, plan: Plan, episode: Episode, session: Session, server: GymServer, trial: Trial | None
+    ) -> None:
+        self._plan, self._episode, self._session = plan, episode, session
+        self._server, self._trial = server, trial
+        self._receipt: Json = {}
+
+    async def socket(self) -> socket.socket:
+        return socket.socket()
+
+    async def open(self, access: Access) -> Json:
+        with suppress(Fault):
+            await self.stop(services=True)
+        sandbox = await self._sandbox_access()
+        body = _identity(access.token) | {
+            "task_id": wire.typed_seed(self._session, "")["task_id"],
+            "tool_accesses": [self._grant(access)] if self._session.tools else [],
+            "sandbox_access": sandbox,
+        }
+        if (answer := await self._server.send(_OPEN, body, {})).status != 200:
+            await _check_sessions(self._server)
+        answer.body(_FAULT)
+        return {"cookies": keys.withheld(answer.cookies), "hands_on": bool(sandbox)}
+
+    async def reattach(self) -> None:
+        cause = "The worker that was waiting for the agent server's reply is gone."
+        raise Transient(AGENT_LOST, cause)
+
+    async def play(self, access: Access) -> Exit:
+        """It is never sent twice: the agent would play its whole turn again, tools and all."""
+        route, cookies = f"ng-rollout/{access.token}/v1/responses", self._cookies
+        try:
+            answer = await self._server.send(route, request_for(self._session), cookies)
+        except (Transient, Unavailable) as fault:
+            return Exit(str(fault).replace(access.token, "TOKEN"), killed=True)
+        answer = answer._replace(url=f"{self._server.url}/v1/responses")
+        if answer.status != 200:
+            fault_ = Exhausted(_FAULT, str(answer.fault(_FAULT)))
+            return Exit(str(fault_), failed=True, killed=answer.status == 409, fault=fault_)
+        response = _response(answer)
+        state = {"response": response, "cookies": keys.withheld(answer.cookies)}
+        return Exit("Its server answered.", _ending(response), state=state)
+
+    async def stop(self, *, services: bool) -> None:
+        if (attempt := self._episode.attempt) is None:
+            return
+        body = _identity(self._plan.token(self._episode.id, attempt))
+        try:
+            answer = await self._server.send(_CLOSE, body, self._cookies)
+        except Unavailable as down:
+            raise Transient(_FAULT, str(down)) from None
+        # With 409, the server has restarted or has forgotten an earlier close.
+        self._receipt = {} if answer.status == 409 else answer.body(_FAULT)
+
+    async def evidence(self) -> tuple[Json, bytes | None]:
+        seen = self._receipt.get("agent_observations")
+        return {"observations": seen} if seen else {}, None
+
+    async def release(self) -> None:
+        """It has nothing here."""
+
+    @property
+    def _cookies(self) -> Json:
+        stored = self._episode.agent.get("cookies", {})
+        return keys.restored(stored, partial(variable, key="The agent's session"))
+
+    def _grant(self, access: Access) -> Json:
+        kind, headers = self._plan.recipe.agent.grant, {"Authorization": f"Bearer {access.token}"}
+        grant = {"kind": kind or "direct_http", "name": "perdure", "required": True}
+        if kind != "mcp":
+            return grant | {"base_url": f"{access.url}/tools", "headers": headers}
+        where = {"transport": "streamable_http", "url": f"{access.url}/mcp", "headers": headers}
+        return grant | {"connection": where}
+
+    async def _sandbox_access(self) -> Json | None:
+        """The task's own sandbox, or the one that a resources server has offered."""
+        name, trial = self._plan.recipe.agent.sandbox_provider, self._trial
+        if not (name and trial):
+            return self._session.state.get("sandbox_access")
+        id = f"{trial.sandbox.id}.{MAIN}" if trial.provider.local else trial.sandbox.id
+        workdir = trial.config.environment.workdir
+        workdir = workdir or (await trial.sandbox.must("find its folder", "pwd")).decode().strip()
+        direct = {"kind": "direct", "provider_config_ref": name, "descriptor": {"sandbox_id": id}}
+        return {"connection": direct, "workdir": workdir}
+
+
+async def _check_sessions(server: GymServer) -> None:
+    """A server with sessions agrees to close one that it never had."""
+    answer = await server.send(_CLOSE, _identity(f"probe.{secrets.token_hex(8)}"), {})
+    if answer.status in (404, 405, 500):
+        raise Permanent(
+            "agent_refused",
+            f"The agent server {server.url} has no sessions: it answers {answer.status} to "
+            f"/{_OPEN}. Use one that has them, such as simple_agent or hermes_agent.",
+        )
+    answer.body(_FAULT)
+
+
+def _identity(token: str) -> Json:
+    return {"agent_session_id": token, "episode_id": {"rollout_id": token}}
+
+
+def _response(answer: Answer) -> Json:
+    response = answer.body(_FAULT)
+    output = response.get("output")
+    if not (isinstance(output, list) and all(isinstance(item, dict) for item in output)):
+        raise Permanent(_FAULT, f"{answer.url} sent a response with no list as its output.")
+    typed = [{"type": "message"} | item for item in output]
+    return {k: v for k, v in response.items() if not k.startswith("_ng_")} | {"output": typed}
+
+
+def _ending(response: Json) -> str:
+    """Gym calls a turn complete even when its step limit has ended it."""
+    match response:
+        case {"metadata": {"ng_termination_reason": str(reason)}}:
+            return reason
+        case {"incomplete_details": {"reason": str(reason)}}:
+            return reason
+        case {"output": [*_, {"type": "function_call_output"}]}:
+            return "max_turns"
+        case {"output": [*_, {"type": "function_call"}]}:
+            return "unexecuted_tool_calls"
+    return "completed"

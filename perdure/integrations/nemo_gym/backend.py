@@ -1,0 +1,341 @@
+"""A session on a resources server.
+
+Its state is in the server's memory, and a server that has restarted accepts the old cookie with
+none. So a session is trusted only by the process that seeded it, only while the watch on its
+server lasts, and only if every request sent to it was answered. Where a proxy could hide a
+restart from that watch, the session's score is confirmed by replay.
+"""
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from perdure.core.errors import LOST, Exhausted, Fault, NotSent, Permanent, Transient, Unavailable
+from perdure.core.log import log, said_lately
+from perdure.core.text import shorten
+from perdure.core.types import Json, Response, StepName, ToolCall, Value, Verdict
+from perdure.environments.backend import TOOL_ERROR, Session, ToolResult, mistake, unknown_tool
+from perdure.integrations.nemo_gym import wire
+from perdure.integrations.nemo_gym.confirm import Replay, confirmed
+from perdure.integrations.nemo_gym.line import Line
+from perdure.integrations.nemo_gym.profile import Profile
+from perdure.integrations.nemo_gym.routing import route
+from perdure.integrations.nemo_gym.server import PASSING, Answer, GymServer, GymServers
+from perdure.integrations.nemo_gym.watch import Held, ServerInstance
+from perdure.journal.files import digest_of
+from perdure.recipe.rows import PARAMS, params_of
+from perdure.recipe.schema import EnvironmentSpec
+
+_CONTROL = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
+_ROUTE = re.compile(r"\w[\w.:-]*")
+_UNCONFIRMED = (
+    "scored unconfirmed: a restart of the server could go unseen, and this episode may not be "
+    "replayed. Connect to the server directly"
+)
+
+
+class State(Value):
+    name: str
+    """The server's id for the session, if it takes one."""
+    token: str
+    """Ours. Two attempts at a seed may share a name, but never this."""
+    profile: Profile
+    cookies: dict[str, str]
+    calls: int = 0
+    proven: bool = True
+    """Whether all its requests are known to have reached the process that seeded it."""
+    reward: float = 0
+    last_step: Json = {}
+    sandbox_access: Json | None = None
+    """For an agent server, if this server lends it a sandbox."""
+
+    @property
+    def untouched(self) -> bool:
+        """Some servers that keep state say that they do not, so their word alone is not enough."""
+        return self.profile.stateless and not (self.profile.own_seed or self.calls)
+
+    def held_in(self, life: ServerInstance | None) -> Held | None:
+        """The session, if that process has it with just the calls that are on record."""
+        held = life.sessions.get(self.token) if life else None
+        return held if held and held.calls == self.calls else None
+
+
+class GymBackend:
+    tools: tuple[Json, ...] = ()
+    may_prompt, survives_close, tied = True, False, True
+
+    def __init__(self, spec: EnvironmentSpec, servers: GymServers) -> None:
+        self._spec, self._servers = spec, servers
+
+    def check_row(self, row: Json) -> None:
+        route(self._spec, row)
+        if "input" not in params_of(row):
+            raise ValueError(f'a Gym server needs "{PARAMS}": {{"input": ...}}, even if it is []')
+
+    async def seed(self, session: Session) -> ToolResult:
+        server = self._server(session)
+        life, profile = await server.connect()
+        # A first seed can be found again by its name. A later one must never meet a used session.
+        token = secrets.token_hex(8)
+        name = f"{session.episode}-{token}" if session.position else str(session.episode)
+        line = server.lines.take()
+        try:
+            answer, profile = await _seed(server, line, session, profile, name)
+            line.hold()
+            if not await server.watch.lasted(life):
+                raise _restarted(server)
+            reply = answer.body("environment_error")
+        except BaseException:
+            server.lines.give_back(line)
+            raise
+        if profile.stepwise and (reply.get("info") or {}).get("supports_explicit_close") is True:
+            profile = replace(profile, closers=("close",))
+        observation = wire.first_observation(reply)
+        life.sessions[token] = Held(line, _digest(observation))
+        state = State(
+            name=name,
+            token=token,
+            profile=profile,
+            cookies=answer.cookies,
+            proven=life.direct,
+            sandbox_access=reply.get("sandbox_access") if profile.typed else None,
+        )
+        by_name = profile.typed and profile.own_seed and session.position > 0
+        return ToolResult(
+            observation,
+            state.model_dump(mode="json"),
+            unlabelled=by_name or bool({"close", "end_session"} & {*profile.closers}),
+            stepwise=profile.stepwise,
+        )
+
+    async def call(self, session: Session, call: ToolCall) -> ToolResult:
+        seen = await self._call(session, call)
+        if seen.state != session.state and (held := self._held(session)):
+            held.moves.append((call, _output(call, seen)))
+        return seen
+
+    async def verify(self, session: Session, response: Response) -> Verdict:
+        state, server = State(**session.state), self._server(session)
+        held = state.held_in(server.watch.life)
+        verdict = await self._verdict(session, response)
+        nothing_to_lose = not (state.profile.own_seed or state.calls)
+        # A stepwise session has its score from its steps, and was sent nothing just now.
+        same_line = state.profile.stepwise or bool(held and held.line and held.line.unbroken)
+        if nothing_to_lose or (state.proven and same_line):
+            return verdict
+        if state.sandbox_access or (state.calls and self._spec.recovery != "replay"):
+            if not said_lately("unconfirmed"):
+                log.warning(_UNCONFIRMED, server=server.url)
+            return replace(verdict, info=verdict.info | {"unconfirmed": True})
+        if not held:
+            raise _unvouched(server)
+        # A server with few sandboxes to give could not begin the replay while this one is open.
+        with suppress(Fault):
+            await _close(server, session, held.line)
+            server.release(held)
+        held.calls = None
+        replay = partial(self._replay, session, held, response)
+        again = partial(self._verify_again, session, response)
+        return await confirmed(server.url, verdict, replay, again)
+
+    async def close(self, session: Session) -> None:
+        server, held = self._server(session), self._held(session)
+        try:
+            if not held or held.line:
+                # A request that was cut off may still be holding up the line.
+                free = held.line if held and held.line and not held.line.busy else None
+                await _close(server, session, free)
+        except Unavailable as down:
+            raise Transient(down.kind, str(down)) from None
+        finally:
+            self._forget(session)
+
+    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
+        state = State(**session.state)
+        if state.held_in(self._server(session).watch.life):
+            return False
+        if step == "verify" and state.untouched:
+            return False
+        self._forget(session)
+        return True
+
+    async def _call(self, session: Session, call: ToolCall) -> ToolResult:
+        state = State(**session.state)
+        if state.profile.stepwise:
+            return await self._step(session, state, json.loads(call.arguments))
+        if refusal := unknown_tool(session, call, _is_a_tool_route):
+            return refusal
+        try:
+            arguments = json.loads(call.arguments)
+        except (ValueError, RecursionError) as error:
+            return mistake(session, f"Invalid tool call arguments: {error!r}")
+        answer, state = await self._send(session, state, call.name, arguments)
+        # Whatever the handler said is the tool's result, even its 500.
+        invalid = answer.status in (404, 422)
+        kind = {404: "unknown_tool", 422: "bad_arguments"}.get(answer.status, TOOL_ERROR)
+        return ToolResult(
+            answer.text,
+            state.model_dump(mode="json"),
+            invalid=invalid,
+            error=kind if answer.status >= 400 else None,
+            cause=str(answer.fault(TOOL_ERROR)) if answer.status >= 500 else None,
+        )
+
+    async def _verdict(self, session: Session, response: Response) -> Verdict:
+        state = State(**session.state)
+        if state.profile.stepwise:
+            cut_short = not (state.last_step.get("terminated") or state.last_step.get("truncated"))
+            ended = {"terminated": False, "truncated": True} if cut_short else {}
+            return Verdict(state.reward, info=state.last_step | ended)
+        body = wire.verify_request(session, response)
+        if not state.untouched:
+            # Some verifiers clean up, so this is the session's last request, however it goes.
+            answer, _ = await self._send(session, state, "verify", body)
+        else:
+            answer = await self._server(session).send("verify", body, state.cookies)
+        return wire.verdict(session, answer.url, answer.body("verifier_error"))
+
+    async def _verify_again(self, session: Session, response: Response) -> Verdict | None:
+        """None if the server will not, as the session has been closed."""
+        if not (state := State(**session.state)).profile.stepwise:
+            with suppress(Fault):
+                body = wire.verify_request(session, response)
+                answer = await self._server(session).send("verify", body, state.cookies)
+                return wire.verdict(session, answer.url, answer.body("verifier_error"))
+        return None
+
+    async def _replay(self, session: Session, held: Held, response: Response) -> Replay:
+        """Play the calls of `held` in a new session, and score that."""
+        seen = await self.seed(replace(session, state={}))
+        session, difference = replace(session, state=seen.state), None
+        if (output := _digest(seen.content)) != held.first_output:
+            difference = "the seed", output
+        try:
+            for number, (call, was) in enumerate(held.moves, 1):
+                seen = await self._call(session, call)
+                session = replace(session, state=seen.state)
+                if not difference and (output := _output(call, seen)) != was:
+                    difference = f"call {number}, {shorten(call.name, 80)}", output
+                if seen.ending:
+                    break
+            return Replay(difference, await self._verdict(session, response))
+        except Fault as fault:
+            # Calls that were chosen for other outputs may make no sense to this session.
+            if difference and fault.kind != LOST and not isinstance(fault, Unavailable):
+                return Replay(difference, None)
+            raise
+        finally:
+            try:
+                await self.close(session)
+            except Fault as fault:
+                log.error("may be left open", cause=f"the session of a replay: {fault}")
+
+    def _held(self, session: Session) -> Held | None:
+        life = self._server(session).watch.life
+        return life.sessions.get(session.state["token"]) if life and session.state else None
+
+    def _forget(self, session: Session) -> None:
+        server = self._server(session)
+        life = server.watch.life
+        if life and session.state and (held := life.sessions.pop(session.state["token"], None)):
+            server.release(held)
+
+    async def _step(self, session: Session, state: State, reply: Json) -> ToolResult:
+        answer, state = await self._send(session, state, "step", wire.step_request(session, reply))
+        if answer.status == 500:
+            # The action may be what broke it, so the episode is not sampled again unasked.
+            raise Exhausted("environment_error", str(answer.fault("environment_error")))
+        said = answer.body("environment_error")
+        last = {key: said.get(key) for key in ("terminated", "truncated", "info")}
+        total = state.reward + wire.reward(answer.url, said.get("reward", 0))
+        state = state.model_copy(update={"reward": total, "last_step": last})
+        ending = "completed" if last["terminated"] else "truncated" if last["truncated"] else None
+        turn = () if ending else wire.step_items(said)
+        return ToolResult(None, state.model_dump(mode="json"), turn=turn, ending=ending)
+
+    async def _send(
+        self, session: Session, state: State, route: str, body: Any
+    ) -> tuple[Answer, State]:
+        server = self._server(session)
+        life = server.watch.life
+        if not (life and (held := state.held_in(life)) and (line := held.line)):
+            raise _unvouched(server)
+        held.calls = None
+        try:
+            answer = await server.send(route, body, state.cookies, line=line)
+            proven = state.proven and line.unbroken
+        except Unavailable:
+            held.calls = state.calls
+            if await server.watch.lasted(life):
+                raise
+            raise NotSent(LOST, str(_restarted(server))) from None
+        except Transient as dropped:
+            raise (dropped if await server.watch.lasted(life) else _restarted(server)) from None
+        if not await server.watch.lasted(life):
+            raise _restarted(server)
+        if answer.status in PASSING:
+            raise answer.fault("verifier_error" if route == "verify" else "environment_error")
+        held.calls = state.calls + 1
+        now = {"cookies": answer.cookies, "calls": held.calls, "proven": proven}
+        return answer, state.model_copy(update=now)
+
+    def _server(self, session: Session) -> GymServer:
+        try:
+            return self._servers[route(self._spec, session.row)[1]]
+        except ValueError as error:
+            raise Permanent("environment_error", f"The row has no server: {error}.") from None
+
+
+async def _seed(
+    server: GymServer, line: Line, session: Session, profile: Profile, name: str
+) -> tuple[Answer, Profile]:
+    if profile.typed:
+        answer = await server.send("seed_session", wire.typed_seed(session, name), {}, line=line)
+        if answer.body("environment_error").get("resources_session_id") == name:
+            return answer, profile
+    # A server that did not echo the id has ignored the task, so its cookie is left behind too.
+    route = "reset" if profile.stepwise else "seed_session"
+    return await server.send(route, session.row, {}, line=line), replace(profile, typed=False)
+
+
+async def _close(server: GymServer, session: Session, line: Line | None) -> None:
+    if session.state:
+        state = State(**session.state)
+        name, closers, cookies = state.name, state.profile.closers, state.cookies
+    else:
+        # The seed was never recorded, but it may have arrived.
+        typed = (await server.connect())[1].typed
+        name, closers, cookies = str(session.episode), ("close_session",) * typed, {}
+    for closer in closers:
+        body = wire.identity(session, name) if closer == "close_session" else {}
+        answer = await server.send(closer, body, cookies, line=line)
+        if answer.status >= 300:
+            raise answer.fault("environment_error")
+
+
+def _is_a_tool_route(name: str) -> bool:
+    return name not in _CONTROL and ".." not in name and bool(_ROUTE.fullmatch(name))
+
+
+def _digest(output: object) -> str:
+    return digest_of(json.dumps(output).encode())
+
+
+def _output(call: ToolCall, seen: ToolResult) -> str:
+    return _digest([seen.items(call), seen.ending])
+
+
+def _unvouched(server: GymServer) -> NotSent:
+    return NotSent(
+        LOST,
+        f"Nobody can vouch for the session on {server.url}: that server has restarted, "
+        "the worker that watched it is gone, or a request to it was cut off.",
+    )
+
+
+def _restarted(server: GymServer) -> Transient:
+    return Transient(LOST, f"{server.url} has stopped or restarted, and its sessions with it.")

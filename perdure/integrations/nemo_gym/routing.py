@@ -1,0 +1,36 @@
+"""Which server a row belongs to. A row only ever names a route: the recipe has the URLs."""
+
+from typing import Any
+
+from perdure.core.errors import suggest
+from perdure.core.text import shorten
+from perdure.core.types import Json
+from perdure.recipe.schema import EnvironmentSpec
+
+GYM = "gym"
+
+
+def route(spec: EnvironmentSpec, row: Json) -> tuple[str | None, str]:
+    """The route's name, or None for `environment.url`, and its URL. Raises ValueError."""
+    given = (_inside(row, "agent_ref", "name"), row.get("task_source"))
+    names = [n for n in (*given, _inside(row, "_ng_task_id", "taskset")) if isinstance(n, str)]
+    if name := next((name for name in names if name in spec.routes), None):
+        return name, spec.routes[name]
+    if spec.url:
+        return None, spec.url
+    if not names:
+        raise ValueError("it has no agent_ref.name or task_source. Add one, or set environment.url")
+    hint = suggest(names[0], spec.routes)
+    raise ValueError(
+        f"environment.routes has no {shorten(names[0], 100)!r}. {hint} Add it, or set "
+        "environment.url for all other rows"
+    )
+
+
+def urls(spec: EnvironmentSpec) -> list[str]:
+    own = None if spec.fixed_desktop else spec.url
+    return list(dict.fromkeys(filter(None, (own, *spec.routes.values()))))
+
+
+def _inside(row: Json, key: str, inner: str) -> Any:
+    return row[key].get(inner) if isinstance(row.get(key), dict) else None

@@ -1,0 +1,148 @@
+"""The agent for desktops. A step is one screenshot, and the first reply to it that can be used."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from perdure.agents.agent import AgentAction
+from perdure.core.items import reasoning_of, text_of, user_message
+from perdure.core.reply import Reply
+from perdure.core.types import Json, ToolCall
+from perdure.environments.backend import ToolResult
+from perdure.integrations.osworld import replies
+from perdure.integrations.osworld.backend import COMPUTER, SIGNALS
+from perdure.integrations.osworld.task import task_of
+from perdure.journal import images
+from perdure.journal.episode import Episode
+from perdure.models.finish import FILTERED, OVERFLOW, REFUSAL
+from perdure.recipe.agent import AgentSpec
+from perdure.recipe.rows import params_of
+
+
+class _Step(NamedTuple):
+    screen: str
+    reply: Sequence[Json] = ()
+
+
+class ComputerUseAgent:
+    """Its state holds where each step's reply begins, and what this step has used up."""
+
+    def __init__(self, spec: AgentSpec, prompt: Json, password: str) -> None:
+        self._spec, self._prompt, self._password = spec, prompt, password
+
+    async def open(self, episode: Episode) -> AgentAction:
+        counts = {"steps": 0, "resamples": 0, "cut_off_replies": 0}
+        return AgentAction(
+            agent=episode.agent or {"starts": [], "tries": 0, "shed": 0, "counts": counts}
+        )
+
+    def request(self, row: Json, episode: Episode) -> Json:
+        steps = list(_steps(episode))
+        first = len(steps) - self._window(episode)
+        write = self._with_sections if self._spec.reply_format == "sections" else self._with_fences
+        system = user_message(self._say("system", password=self._password)) | {"role": "system"}
+        task = self._say("task", instruction=task_of(row).instruction)
+        task += "".join(f"\n{i['content']}\n" for i in episode.items if i.get("role") == "user")
+        return params_of(row) | {"input": [system, *write(task, steps, first)], "tools": []}
+
+    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+        state, cut_off = episode.agent, reply.ending
+        counts = dict(state["counts"])
+        counts["resamples"] += bool(state["tries"])
+        counts["cut_off_replies"] += bool(reply.details["incomplete_details"])
+        if reply.ending in (FILTERED, REFUSAL):
+            return AgentAction(items, termination=reply.ending, agent=state | {"counts": counts})
+        if self._spec.reply_format == "fenced":
+            actions = replies.fenced(_said(items))
+        elif not cut_off and (
+            code := replies.sections(_said(items), episode.environment["screen"])
+        ):
+            actions = [code]
+        else:
+            spent = state["tries"] + 1 >= self._spec.samples
+            ending = cut_off or "format_errors"
+            state = state | {"tries": state["tries"] + 1, "counts": counts}
+            return AgentAction(items, termination=ending if spent else None, agent=state)
+        step = counts["steps"] = counts["steps"] + 1
+        calls = tuple(
+            ToolCall(
+                call_id=f"step_{step}_{n}",
+                name=COMPUTER["name"],
+                arguments=json.dumps({"action": action}),
+            )
+            for n, action in enumerate(actions)
+        )
+        starts = [*state["starts"], len(episode.items)]
+        return AgentAction(
+            (*items, *({"type": "function_call", **call.model_dump()} for call in calls)),
+            calls,
+            "max_turns" if step == self._spec.max_turns else None,
+            {"starts": starts, "tries": 0, "shed": 0, "counts": counts},
+        )
+
+    def shorten(self, episode: Episode) -> AgentAction:
+        """The request overflowed, which costs a sample. The next has one screenshot fewer."""
+        state = episode.agent
+        if self._window(episode) == 1 or state["tries"] + 1 >= self._spec.samples:
+            return AgentAction(termination=OVERFLOW)
+        return AgentAction(agent=state | {"tries": state["tries"] + 1, "shed": state["shed"] + 1})
+
+    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+        return AgentAction(result.items(call), termination=result.ending)
+
+    async def close(self, episode: Episode) -> None:
+        """It holds nothing outside its state."""
+
+    def _window(self, episode: Episode) -> int:
+        state = episode.agent
+        return int(min(self._spec.screenshots, len(state["starts"]) + 1) - state["shed"])
+
+    def _with_sections(self, task: str, steps: list[_Step], first: int) -> Iterator[Json]:
+        folded = "\n".join(
+            self._recount("folded_step", *pair) for pair in enumerate(steps[:first], 1)
+        )
+        folded = folded and f"{self._say('folded_heading')}{folded}\n"
+        for number, step in enumerate(steps[first:], first + 1):
+            text = task + folded * (number == first + 1) + self._say("position", step_num=number)
+            yield user_message([_image(step), {"type": "input_text", "text": text}])
+            if step.reply:
+                yield user_message(self._recount("kept_step", number, step)) | {"role": "assistant"}
+
+    def _with_fences(self, task: str, steps: list[_Step], first: int) -> Iterator[Json]:
+        for step in steps[first:]:
+            text = task if step is steps[-1] else self._say("earlier")
+            yield user_message(
+                [{"type": "input_text", "text": text}, _image(step) | {"detail": "high"}]
+            )
+
+    def _recount(self, template: str, number: int, step: _Step) -> str:
+        thought = "".join(reasoning_of(item) for item in step.reply if item["type"] == "reasoning")
+        action = replies.section(_said(step.reply), "Action")
+        if not action and json.loads(step.reply[-1]["arguments"])["action"] not in SIGNALS:
+            action = self._say("unnamed_action")
+        return self._say(template, step_num=number, thought=thought.strip(), action=action)
+
+    def _say(self, template: str, **values: object) -> str:
+        """Only the names given are filled in, so any other braces stay as they are."""
+        return re.sub(r"\{(\w+)\}", lambda m: str(values.get(m[1], m[0])), self._prompt[template])
+
+
+def _steps(episode: Episode) -> Iterator[_Step]:
+    """Those that were taken, and then the one at hand."""
+    items, seen = episode.items, 0
+    [screen] = images.references(episode.observation)
+    for start in (*episode.agent["starts"], len(items)):
+        screen = [screen, *images.references(items[seen:start])][-1]
+        reply = takewhile(lambda item: item["type"] != "function_call_output", items[start:])
+        yield _Step(screen, list(reply))
+        seen = start
+
+
+def _said(items: Sequence[Json]) -> str:
+    return "".join(text_of(item["content"]) for item in items if item["type"] == "message")
+
+
+def _image(step: _Step) -> Json:
+    return {"type": "input_image", "image_url": step.screen}

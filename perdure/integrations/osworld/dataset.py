@@ -1,0 +1,159 @@
+"""A run's OSWorld tasks, each checked against what can run it before anything starts."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from perdure.core.errors import BadInput
+from perdure.core.text import count
+from perdure.core.types import Json
+from perdure.integrations.harbor.folders import archive_of
+from perdure.integrations.osworld import osworld
+from perdure.integrations.osworld.backend import BUILD
+from perdure.integrations.osworld.places import sandbox_for
+from perdure.integrations.osworld.setup import STEPS
+from perdure.integrations.osworld.task import METADATA, Task, checked, fields_of
+from perdure.recipe.dataset import chosen, read_rows
+from perdure.recipe.rows import PARAMS, flat_row, params_of
+from perdure.recipe.sandboxes import Pool
+from perdure.recipe.schema import Recipe
+from perdure.sandboxes import pools
+
+_MANIFESTS = ("manifest.json", "test_all.json")
+_DRIVE = "needs a Google Drive account"
+_ON_THE_WORKER = "would run code from the guest on the worker"
+_NEVER = {
+    "step googledrive": _DRIVE,
+    "step login": _DRIVE,
+    "getter googledrive_file": _DRIVE,
+    "step upload_file": "would read a file of the worker's",
+    "metric check_python_file_by_test_suite": _ON_THE_WORKER,
+    "metric check_gnome_favorite_apps": _ON_THE_WORKER,
+}
+_SHOWN = 10
+
+
+class DesktopTasks:
+    def __init__(self, recipe: Recipe, dataset: str | None) -> None:
+        self._recipe, self._dataset, self._built = recipe, dataset, ""
+        self.needs: dict[str, Pool] = {}
+        desktop = recipe.desktop
+        if not (recipe.environment.url or desktop.image or desktop.build):
+            raise BadInput(
+                "There is no desktop. Give --environment-url with the address of its server, "
+                "or set desktop.image to what a sandbox is to run."
+            )
+        try:
+            if not recipe.environment.url:
+                self.needs["A desktop"] = pool = pools.pool_for(recipe.sandboxes, 0)
+                pools.check(pool, sandbox_for(desktop))
+        except ValueError as error:
+            raise BadInput(f"The desktop cannot have a sandbox: {error}.") from None
+
+    def rows(self) -> list[tuple[str, Json]]:
+        return self._rows
+
+    def named(self, row: Json) -> None:
+        """For `serve`, whose callers may not choose what is fetched or run. Raises ValueError."""
+        if fields_of(row) not in (fields_of(known) for _, known in self._rows):
+            raise ValueError(f"its task is not one of those in {self._dataset}")
+
+    def whole(self, row: Json, keep: Callable[[bytes], str]) -> Json:
+        """In Gym's form. Raises ValueError."""
+        self._check_offered(task := checked(row))
+        row = _as_row(row, None)
+        if not params_of(row).get("input"):
+            prompt = [{"role": "user", "content": task.instruction}]
+            row = row | {PARAMS: params_of(row) | {"input": prompt}}
+        desktop = self._recipe.desktop
+        if self._recipe.environment.url or desktop.image:
+            return row
+        if not (folder := Path(str(desktop.build))).joinpath("Dockerfile").is_file():
+            raise BadInput(f"desktop.build: {folder} has no Dockerfile. Add one, or mend the path.")
+        self._built = self._built or keep(archive_of(folder.parent, folder.name))
+        return row | {BUILD: self._built}
+
+    @cached_property
+    def _rows(self) -> list[tuple[str, Json]]:
+        if not self._dataset:
+            raise BadInput("There are no tasks. Pass --dataset, with a manifest or a task's file.")
+        found = []
+        for place, given, domain in _read(Path(os.path.normpath(self._dataset))):
+            try:
+                row = flat_row(given, needs_prompt=False)
+                found.append((place, checked(row), _as_row(row, domain)))
+            except ValueError as error:
+                raise BadInput(f"{place}: {error}.") from None
+        names = [(task.id, f"{row[METADATA].get('domain')}/{task.id}") for _, task, row in found]
+        wanted = [found[n] for n in chosen(names, self._recipe.tasks, self._dataset)]
+        self._refuse_all_at_once([task for _, task, _ in wanted[: self._recipe.limit]])
+        return [(place, row) for place, _, row in wanted]
+
+    def _refuse_all_at_once(self, tasks: list[Task]) -> None:
+        refused = []
+        for task in tasks:
+            try:
+                self._check_offered(task)
+            except ValueError as error:
+                refused.append(f"  {task.id}: {error}.")
+        if refused:
+            more = [f"  And {len(refused) - _SHOWN} more."] * (len(refused) > _SHOWN)
+            head = (
+                f"{count(len(refused), 'task')} of {len(tasks)} in {self._dataset} cannot be run:"
+            )
+            cure = "To leave one out, add --task '!ID'."
+            raise BadInput("\n".join([head, *refused[:_SHOWN], *more, cure]))
+
+    def _check_offered(self, task: Task) -> None:
+        needs = [f"step {step.type}" for step in task.steps.values() if step.type not in STEPS]
+        for check in task.evaluator.checks():
+            if not check.built_in:
+                needs += [f"metric {check.func}", *(f"getter {g['type']}" for g in check.getters)]
+        for need in filter(_NEVER.__contains__, needs):
+            raise ValueError(f"its {need} {_NEVER[need]}")
+        hosted = any(pool.provider != "containers" for pool in self.needs.values())
+        for need in needs:
+            try:
+                needs_ports = osworld.offered()[need]
+            except KeyError:
+                raise ValueError(f"neither Perdure nor OSWorld has the {need}") from None
+            except ValueError as error:
+                raise ValueError(f"its {need} is not built in, and {error}") from None
+            if needs_ports and hosted:
+                raise ValueError(
+                    f"its {need} needs a port of the browser or of VLC, which is out of reach in "
+                    "a hosted sandbox. Use containers, or environment.url"
+                )
+
+
+def _as_row(row: Json, domain: str | None) -> Json:
+    if METADATA in row:
+        return row
+    return {METADATA: {"task_id": row["id"], "domain": domain, "osworld_task": row}}
+
+
+def _read(path: Path) -> Iterator[tuple[str, Any, str | None]]:
+    """Each task or row, with where it was found and its domain."""
+    if path.is_dir():
+        manifest = next((path / name for name in _MANIFESTS if (path / name).is_file()), None)
+        for file in [manifest] if manifest else sorted(path.rglob("[!.]*.json")):
+            for place, given, domain in _read(file):
+                yield place, given, domain or file.parent.name
+        return
+    for place, given in read_rows(path):
+        if not _is_manifest(given):
+            yield place, given, None
+            continue
+        examples = path.parent / "examples" if (path.parent / "examples").is_dir() else path.parent
+        for domain, ids in given.items():
+            for file in (examples / domain / f"{id}.json" for id in ids):
+                if not file.is_file():
+                    raise BadInput(f"{path} lists {domain}/{file.stem}, but {file} does not exist.")
+                yield from ((where, task, domain) for where, task in read_rows(file))
+
+
+def _is_manifest(given: Any) -> bool:
+    lists = given.values() if isinstance(given, dict) and given else [None]
+    return all(isinstance(ids, list) and all(isinstance(id, str) for id in ids) for ids in lists)

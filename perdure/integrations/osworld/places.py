@@ -1,0 +1,108 @@
+"""Where an episode's desktop is: at a fixed URL, or in a sandbox of its own."""
+
+import asyncio
+import io
+import shlex
+import ssl
+from functools import cache
+from http.client import HTTPException, HTTPResponse
+from typing import Any, Protocol, TypeAlias
+from urllib.parse import urlsplit
+
+import httpx
+
+from perdure.core.errors import Fault, Permanent, Unreachable
+from perdure.core.urls import proxy_for
+from perdure.integrations.osworld.guest import MAX_FILE, Guest
+from perdure.integrations.osworld.options import DesktopSpec
+from perdure.sandboxes.sandbox import MIB, Sandbox, SandboxProvider
+from perdure.sandboxes.spec import MAIN, Build, SandboxSpec, Service
+
+Streams: TypeAlias = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Place(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def http(self) -> httpx.AsyncClient:
+        """A new client, whose base URL is the guest's server."""
+
+    async def connect(self, port: int) -> Streams:
+        """To another of the guest's ports. Raises OSError if nothing listens there."""
+
+
+@cache
+def trusted() -> ssl.SSLContext:
+    """Making one takes longer than most requests do."""
+    return httpx.create_ssl_context()
+
+
+class AtUrl:
+    def __init__(self, url: str) -> None:
+        self.name = url
+
+    def http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            base_url=self.name, verify=trusted(), proxy=proxy_for(self.name), trust_env=False
+        )
+
+    async def connect(self, port: int) -> Streams:
+        return await asyncio.open_connection(urlsplit(self.name).hostname, port)
+
+    async def reach(self) -> None:
+        """Before a run."""
+        try:
+            async with self.http() as http:
+                await Guest(http, self.name, "").screen_size()
+        except Fault as fault:
+            raise Unreachable(f"{fault} Start it, or mend environment.url.") from None
+
+
+class InSandbox(httpx.AsyncBaseTransport):
+    """Requests go by the sandbox's own shell, so any provider will do, and no port is opened."""
+
+    def __init__(self, provider: SandboxProvider, id: str, address: str) -> None:
+        self._provider, self.name = provider, id
+        host, _, self._port = address.rpartition(":")
+        self._host = host.strip("[]")
+
+    def http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(base_url="http://localhost", transport=self, trust_env=False)
+
+    async def connect(self, port: int) -> Streams:
+        if not self._provider.local:
+            raise Permanent("evaluator_error", f"Port {port} of a hosted sandbox is out of reach.")
+        inside = await self._provider.socket(self.name)
+        inside.setblocking(False)
+        try:
+            await asyncio.get_running_loop().sock_connect(inside, (self._host, port))
+        except OSError:
+            inside.close()
+            raise
+        return await asyncio.open_connection(sock=inside)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        headers = {**request.headers, "connection": "close", "accept-encoding": "identity"}
+        head = [f"{request.method} {request.url.raw_path.decode()} HTTP/1.0"]
+        head += [f"{name}: {value}" for name, value in headers.items()]
+        sent = "\r\n".join([*head, "", ""]).encode() + await request.aread()
+        script = f"exec 3<>/dev/tcp/{self._host}/{self._port} && cat >&3 && cat <&3"
+        box = Sandbox(self._provider, self.name)
+        ran = await box.run(f"exec bash -c {shlex.quote(script)}", sent, limit=MAX_FILE + MIB)
+        try:
+            (reply := HTTPResponse(_Received(ran.output))).begin()  # type: ignore[arg-type]
+            return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
+        except HTTPException as error:
+            raise httpx.TransportError(ran.errors.strip() or repr(error)) from None
+
+
+class _Received(io.BytesIO):
+    def makefile(self, *_: Any) -> io.BytesIO:
+        return self
+
+
+def sandbox_for(desktop: DesktopSpec, files: str = "") -> SandboxSpec:
+    """`files` is the digest of the folder to build."""
+    main = Service(desktop.image or Build(), cpus=desktop.cpus, memory_mb=desktop.memory_mb)
+    return SandboxSpec({MAIN: main}, files, build_seconds=1500)

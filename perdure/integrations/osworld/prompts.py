@@ -1,0 +1,90 @@
+"""The prompt of the agent `computer-use`: ours, a user's, or that of NeMo Gym's OSWorld agent."""
+
+import ast
+from importlib import metadata, resources
+from pathlib import Path
+
+from perdure.core.errors import BadInput, suggest
+from perdure.core.types import Json
+from perdure.integrations.scraping import assigned, function, sentence
+from perdure.recipe.agent import OR_BUILTIN, AgentSpec
+from perdure.recipe.yaml_file import read_yaml
+
+_BUILTIN = Path(str(resources.files(__package__).joinpath("computer_use.yaml")))
+_AGENT = "responses_api_agents/osworld_agent"
+_FETCH = "pip install --no-deps --ignore-requires-python --target gym nemo-gym==0.7.0"
+
+
+def load(spec: AgentSpec) -> tuple[str, Json]:
+    """Its name and its templates."""
+    form, path = spec.reply_format, Path(spec.prompt)
+    builtin = read_yaml(_BUILTIN, "prompt")[0][form]
+    if spec.prompt == "builtin":
+        return spec.prompt, builtin
+    if spec.prompt == "upstream" or path.is_dir():
+        return "nemo-gym osworld_agent", _upstream(
+            None if spec.prompt == "upstream" else path, form
+        )
+    tree, lines = read_yaml(path, "prompt")
+    if not (isinstance(tree, dict) and isinstance(given := tree.get(form), dict)):
+        raise BadInput(
+            f"{path} is not a prompt for this reply_format. Give it a key such as {form}.system."
+        )
+    for key, text in given.items():
+        where = f"{path}, line {lines.get(f'{form}.{key}', 1)}"
+        if key not in builtin:
+            raise BadInput(f"{where}: unknown key {key!r}. {suggest(str(key), builtin)}")
+        if not isinstance(text, str):
+            raise BadInput(f"{where}: {key} should be text. Put it in quotes.")
+        if key == "task" and "{instruction}" not in text:
+            raise BadInput(f"{where}: the model would never see its task. Add {{instruction}}.")
+    return path.name, builtin | given
+
+
+def _upstream(root: Path | None, form: str) -> Json:
+    try:
+        folder = (root or Path(str(metadata.distribution("nemo-gym").locate_file("")))) / _AGENT
+        return _with_sections(folder) if form == "sections" else _with_fences(folder)
+    except (metadata.PackageNotFoundError, OSError, SyntaxError, ValueError, LookupError):
+        where = f"cannot be read from {root}" if root else "is not installed"
+        raise BadInput(
+            f"This recipe uses the prompt in NeMo Gym 0.7.0, which {where}. Get a copy ({_FETCH}) "
+            f"and pass --set agent.prompt=gym, {OR_BUILTIN}"
+        ) from None
+
+
+def _with_sections(folder: Path) -> Json:
+    tree = ast.parse((folder / "adapter_agents.py").read_text())
+    messages, parser = function(tree, "_messages"), function(tree, "parse_nemotron_response")
+    folded = ast.walk(function(messages, "_flush_text").body[-1])
+    constants = (node for node in folded if isinstance(node, ast.Constant))
+    return {
+        "system": _constant(tree, "SYSTEM_PROMPT_THINKING").strip(),
+        "task": _constant(tree, "INSTRUCTION_TEMPLATE"),
+        "position": sentence(assigned(messages, "current_text"), "{step_num}"),
+        "folded_heading": max(map(sentence, constants), key=len),
+        "folded_step": _constant(tree, "STEP_TEMPLATE") + _constant(tree, "TEXT_HISTORY_TEMPLATE"),
+        "kept_step": _constant(tree, "ASSISTANT_HISTORY_TEMPLATE_THINKING"),
+        "unnamed_action": _constant(parser, "action"),
+    }
+
+
+def _with_fences(folder: Path) -> Json:
+    system = _constant(
+        ast.parse((folder / "prompts.py").read_text()), "SYS_PROMPT_SCREENSHOT_PYAUTOGUI"
+    )
+    parts = function(ast.parse((folder / "app.py").read_text()), "_format_observation")
+    found = [node for node in ast.walk(parts) if isinstance(node, ast.Dict)]
+    task, earlier = [node.values[-1] for node in sorted(found, key=lambda node: node.lineno)][:2]
+    return {
+        "system": system.replace("{CLIENT_PASSWORD}", "{password}").strip(),
+        "task": sentence(task, "{instruction}"),
+        "earlier": sentence(earlier),
+    }
+
+
+def _constant(tree: ast.AST, name: str) -> str:
+    match assigned(tree, name):
+        case ast.Constant(str(text)) | ast.Call(ast.Attribute(ast.Constant(str(text)), "strip")):
+            return text
+    raise LookupError(name)

@@ -1,0 +1,25 @@
+"""A row as one episode receives it, with its sampling settings and its indices."""
+
+from perdure.core.types import Json
+from perdure.journal.plan import Plan, Row
+from perdure.recipe.padding import unpadded
+from perdure.recipe.rows import PARAMS, params_of
+from perdure.recipe.sampling import sampling
+
+
+def input_row(plan: Plan, row: Row, repeat: int) -> Json:
+    """A line of rollouts_materialized_inputs.jsonl."""
+    given = unpadded(row.fields.get(PARAMS) or {})
+    resolved = given | sampling(plan.recipe.model, params_of(row.fields))
+    return row.fields | {PARAMS: resolved} | indices(plan, row, repeat)
+
+
+def row_for_server(plan: Plan, row: Row, repeat: int) -> Json:
+    """An episode on its own keeps the indices that it came with: a judge may group by them."""
+    sent = input_row(plan, row, repeat)
+    return sent if plan.episodes > 1 else row.fields | {PARAMS: sent[PARAMS]}
+
+
+def indices(plan: Plan, row: Row, repeat: int) -> Json:
+    rollout = plan.rollout_index(row.copy_number, repeat)
+    return {"_ng_task_index": row.index, "_ng_rollout_index": rollout}

@@ -1,0 +1,30 @@
+"""The sampling settings of a call, which the recipe, the row and the flags may each give."""
+
+from perdure.core.types import Json
+from perdure.recipe.rows import extra_body_of
+from perdure.recipe.schema import ModelSpec
+
+SPELLINGS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
+    "max_output_tokens": "max_output_tokens",
+}
+
+
+def sampling(model: ModelSpec, params: Json) -> Json:
+    """Field by field: the flag, else the row, else the recipe. What nobody set is left out."""
+    weakest_first = (
+        model.extra_body,
+        vars(model.sampling),
+        extra_body_of(params),
+        params,
+        vars(model.override),
+    )
+    return {
+        name: layer[spelling]
+        for layer in weakest_first
+        for spelling, name in SPELLINGS.items()
+        if layer.get(spelling) is not None
+    }

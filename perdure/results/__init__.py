@@ -1,0 +1,1 @@
+"""A run's results: rows, metrics, transcripts and the report. None of it needs Temporal."""

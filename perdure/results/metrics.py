@@ -1,0 +1,234 @@
+"""A run's figures. The mean covers scored, unmasked episodes, and a second one adds the failed."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from perdure.core.types import Failure, Json
+from perdure.integrations.osworld.options import DESKTOP
+from perdure.journal.plan import Plan
+from perdure.journal.run import Result, RunState
+from perdure.results.estimates import Estimate, Tasks, describe, estimate, pass_at_k
+from perdure.results.rollout import NO_ANSWER, SERVER, numbers_in
+
+_ALWAYS = ("reward", "input_tokens", "output_tokens", "total_tokens", "turns")
+_WITH_FAILURES = "reward_with_failures"
+_HEADLINE = re.compile(r"\w+/reward(_with_failures)?|pass@\d+/accuracy")
+_REPORTED = Failure(step="outcome", kind="reported", cause="A collector's row says so.")
+
+
+def summary(state: RunState) -> Json:
+    results = list(state.results.values())
+    measured = _measured(results)
+    rewards = _column(measured, "reward")
+    failed = [result for result in results if result.failure]
+    tool_errors = sum((Counter(r.tool_errors) for r in results if r.tool_errors), Counter[str]())
+    masked = sum(result.masked for result in results)
+    ended = Counter(result.termination for result in results if not result.failure)
+    return {
+        "run": state.plan.run,
+        "episodes": state.plan.episodes,
+        "scored": len(measured),
+        "masked": masked,
+        "unverified": len(results) - len(measured) - masked - len(failed),
+        "failed": len(failed),
+        "running": len(state.running),
+        "pending": state.pending,
+        "left_open": sum(result.left_open for result in results),
+        **means(results),
+        "std_reward": describe(rewards).get("std"),
+        **(_of_desktops(results) if state.plan.recipe.environment.type == DESKTOP else {}),
+        "pass_at_k": {str(k): share for k, share in pass_at_k(_with_failures(results)).items()},
+        "input_tokens": _total(results, "input_tokens"),
+        "output_tokens": _total(results, "output_tokens"),
+        "restarts": sum(result.restarts for result in results),
+        "rebuilds": sum(result.rebuilds for result in results),
+        "tool_errors": dict(tool_errors.most_common()),
+        "scored_by_replay": _total(results, "scored_by_replay"),
+        "unconfirmed": _total(results, "unconfirmed"),
+        "no_answer": sum(map(_has_no_answer, results)),
+        "terminations": dict(ended.most_common()),
+        "failures": dict(Counter(result.termination for result in failed).most_common()),
+    }
+
+
+def means(results: Iterable[Result]) -> Json:
+    """The part of the summary that holds both means, and how sure each is."""
+    scored, overall = _estimates(list(results))
+    return {
+        "mean_reward": scored.mean,
+        "stderr_reward": scored.error,
+        "interval": scored.interval and list(scored.interval),
+        "mean_reward_with_failures": overall.mean,
+        "stderr_reward_with_failures": overall.error,
+        "interval_with_failures": overall.interval and list(overall.interval),
+    }
+
+
+def _has_no_answer(result: Result) -> bool:
+    return result.termination in NO_ANSWER or bool(result.numbers.get("no_answer"))
+
+
+def _of_desktops(results: Sequence[Result]) -> Json:
+    measured = _measured(results)
+    replies, cut_off = (_total(measured, field) for field in ("turns", "cut_off_replies"))
+    successes = _column(measured, "success")
+    misses = [0.0 for result in results if result.failure and successes]
+    return {
+        "success_rate": describe(successes).get("mean"),
+        "success_rate_with_failures": describe(successes + misses).get("mean"),
+        "tasks_without_proxy": len({r.index for r in measured if r.numbers["without_proxy"]}),
+        "on_a_used_desktop": _total(measured, "desktop_reused"),
+        "cut_off_share": cut_off / replies if replies else None,
+    }
+
+
+def aggregate_metrics(state: RunState, by_route: Mapping[str, Json] | None = None) -> list[Json]:
+    """The content of rollouts_aggregate_metrics.json: one entry, or one for each route."""
+    entries = []
+    for name, figures in (by_route or {"": metrics_of(state.plan, state.results.values())}).items():
+        agent = {"name": name or state.plan.recipe.agent.type}
+        entries.append(figures | {"agent_ref": agent, "_ng_environment_server": name or SERVER})
+    whole_run = {"perdure": summary(state)}
+    return [entry | whole_run for entry in entries]
+
+
+def with_server(own: Json, theirs: Json) -> Json:
+    """Lay a server's figures over ours, but for the reward's own statistics and pass@k.
+
+    A server is never sent the failures. Where it differs on those, its figure is `server/KEY`.
+    """
+    entry = own | theirs
+    for part in ("agent_metrics", "key_metrics"):
+        entry[part] = dict(ours := own[part])
+        given = theirs.get(part)
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if not (_HEADLINE.fullmatch(key) and key in own["agent_metrics"]):
+                entry[part][key] = value
+            elif value != ours.get(key):
+                entry[part][f"server/{key}"] = value
+    return entry
+
+
+def metrics_of(plan: Plan, results: Iterable[Result]) -> Json:
+    return _figures(list(results), lambda r: plan.rollout_index(r.copy_number, r.slot[1]))
+
+
+def metrics_of_rows(rows: Sequence[Json]) -> Json:
+    """The same figures for rows that a collector sends back."""
+    results = [
+        Result(
+            slot=(n, row.get("_ng_rollout_index") or 0),
+            round=0,
+            index=row.get("_ng_task_index") or 0,
+            copy_number=0,
+            termination="",
+            reward=None if row.get("_ng_failure_class") else row.get("reward"),
+            masked=bool(row.get("mask_sample")) and not row.get("_ng_failure_class"),
+            failure=_REPORTED if row.get("_ng_failure_class") else None,
+            numbers=numbers_in(row | ((row.get("response") or {}).get("usage") or {})),
+        )
+        for n, row in enumerate(rows)
+    ]
+    # A collector may have kept its failures back, so their absence does not show there were none.
+    told = any(result.failure for result in results)
+    return _figures(results, lambda result: result.slot[1], failures_known=told)
+
+
+def _figures(
+    results: Sequence[Result], rollout_index: Callable[[Result], int], failures_known: bool = True
+) -> Json:
+    measured = _measured(results)
+    tasks = _grouped(measured, lambda result: result.index)
+    repeats = _grouped(measured, rollout_index)
+    by_repeat = [
+        {"_ng_rollout_index": index, "num_rollouts": len(group), **_described(group)}
+        for index, group in repeats.items()
+    ]
+    overall = _described(measured)
+    key_metrics = {key: value for key, value in overall.items() if key.startswith("mean/")}
+    for key in key_metrics:
+        spread = describe([repeat[key] for repeat in by_repeat if key in repeat])
+        overall |= {f"{name}_across_repeats/{key}": value for name, value in spread.items()}
+    scored, with_failures = _estimates(results)
+    headline = _named("reward", scored)
+    if failures_known:
+        headline |= _named(_WITH_FAILURES, with_failures)
+    for k, share in pass_at_k(_with_failures(results)).items():
+        headline[f"pass@{k}/accuracy"] = 100 * share
+    overall |= headline | {"num_repeats": len(repeats)}
+    if failed := sum(bool(result.failure) for result in results):
+        overall["coverage/failed_rollouts"] = failed
+    if masked := [result for result in results if result.masked]:
+        overall |= {
+            "coverage/measured_rollouts": len(measured),
+            "coverage/masked_rollouts": len(masked),
+            "coverage/measured_tasks": len(tasks),
+            "coverage/fully_masked_tasks": len({result.index for result in masked} - tasks.keys()),
+        }
+    return {
+        "agent_metrics": overall,
+        "key_metrics": key_metrics | headline,
+        "group_level_metrics": [
+            {"_ng_task_index": index, "num_rollouts": len(group), **_described(group)}
+            for index, group in tasks.items()
+        ],
+        "repeat_level_metrics": by_repeat,
+    }
+
+
+def _named(field: str, found: Estimate) -> Json:
+    low, high = found.interval or (None, None)
+    parts = {"mean": found.mean, "stderr": found.error, "ci95_low": low, "ci95_high": high}
+    return {f"{name}/{field}": value for name, value in parts.items() if value is not None}
+
+
+def _estimates(results: Sequence[Result]) -> tuple[Estimate, Estimate]:
+    """Of the scored episodes, and of those with the failed ones."""
+    scored = estimate(_with_failures([result for result in results if not result.failure]))
+    failed = any(result.failure for result in results)
+    return scored, estimate(_with_failures(results)) if failed else scored
+
+
+def _with_failures(results: Sequence[Result]) -> Tasks:
+    """Each task's rewards. A failure stands in as 0, or as the lowest reward if that is less."""
+    tasks = defaultdict[int, list[float]](list)
+    for result in results:
+        if result.reward is not None and not result.masked:
+            tasks[result.index].append(result.reward)
+    if tasks:
+        worst = min(0.0, *map(min, tasks.values()))
+        for result in results:
+            if result.failure:
+                tasks[result.index].append(worst)
+    return [tasks[index] for index in sorted(tasks)]
+
+
+def _measured(results: Iterable[Result]) -> list[Result]:
+    in_order = sorted(results, key=lambda result: result.slot)
+    return [result for result in in_order if result.reward is not None and not result.masked]
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], int]) -> dict[int, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(sorted(groups.items()))
+
+
+def _column(results: Iterable[Result], field: str) -> list[float]:
+    values = (r.reward if field == "reward" else r.numbers.get(field) for r in results)
+    return [value for value in values if value is not None]
+
+
+def _total(results: Iterable[Result], field: str) -> int:
+    return sum(map(int, _column(results, field)))
+
+
+def _described(results: Sequence[Result]) -> Json:
+    fields = dict.fromkeys([*_ALWAYS, *(field for result in results for field in result.numbers)])
+    return {
+        f"{name}/{field}": value
+        for field in fields
+        for name, value in describe(_column(results, field)).items()
+    }

@@ -1,0 +1,116 @@
+"""What reaches the model from the OSWorld recipes, and what is made of its replies."""
+
+import json
+
+import pytest
+
+from perdure import BadInput
+from perdure.agents import prompts
+from perdure.cli import flags
+from perdure.integrations.osworld import replies
+from perdure.recipe.agent import AgentSpec
+from perdure.recipe.resolve import resolve
+from tests.support.desktop import DONE, desktop_task
+from tests.support.model import says
+
+RECIPES = {
+    "osworld": {"max_tokens": 1500, "temperature": 1.0},
+    "osworld-nano-omni": {"max_tokens": 4096, "temperature": 0.6, "top_p": 0.95},
+}
+FLAGS = [{}, {"temperature": 0.3}, {"top_p": 0.5}, {"max_output_tokens": 77}, {"temperature": 0}]
+FLAGS += [{"temperature": 0.3, "top_p": 0.5, "max_output_tokens": 77}]
+OWN = [{}, {"temperature": 0.9}, {"temperature": 0.9, "top_p": 0.8, "max_output_tokens": 99}]
+
+
+@pytest.mark.parametrize("given", FLAGS, ids=str)
+@pytest.mark.parametrize("name", RECIPES)
+async def test_the_sampling_table(client, model, desktop, name, given):
+    model.script = lambda _: says("DONE") if name == "osworld" else DONE
+    recipe = resolve(desktop.recipe(name), flags.settings(given)).check().model_dump()
+    template = {"metadata": {"extra_body": '{"chat_template_kwargs": {"other": 1}}'}}
+    rows = [
+        {
+            "responses_create_params": own | (template if own else {}),
+            "verifier_metadata": {"osworld_task": desktop_task()},
+        }
+        for own in OWN
+    ]
+
+    assert [outcome.reward async for outcome in await client.run(recipe, rows)] == [1] * 3
+
+    for own, request in zip(OWN, model.requests, strict=True):
+        wanted = RECIPES[name] | {
+            key.replace("output_", ""): value for key, value in (own | given).items()
+        }
+        kwargs = ({} if name == "osworld" else {"truncate_history_thinking": True}) | (
+            {"other": 1} if own else {}
+        )
+        wanted |= {"chat_template_kwargs": kwargs} if kwargs else {}
+        assert request.body == wanted | {"model": "scripted", "messages": request.history}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+async def test_a_filtered_reply_earns_no_second_sample(client, model, desktop, name):
+    model.script = lambda _: says("", "content_filter")
+    row = {"verifier_metadata": {"osworld_task": desktop_task()}}
+    outcome = await client.episode(desktop.recipe(name), row)
+
+    assert (outcome.termination, len(model.requests)) == ("content_filter", 1)
+
+
+def test_config_names_the_source_of_each_value(alone):
+    said = " ".join(alone.run("config", "osworld-nano-omni", "--top-p", 0.5).split())
+
+    for line in (
+        "temperature: 0.6 # osworld-nano-omni.yaml",
+        "top_p: 0.5 # --top-p",
+        "prompt: upstream # osworld.yaml",
+        "max_turns: 100 #",
+    ):
+        assert line in said
+
+
+SECTIONS = {
+    "## Action: Click.\n## Code: pyautogui.click(0.5, 0.25)": "pyautogui.click(960, 270)",
+    "## code\n```py\nx\n```\n```python\npyautogui.dragTo(x=1, y=0, duration=1)\n```": "pyautogui.dragTo(x=1920, y=0, duration=1)",
+    "## Code:\n```\npyautogui.moveTo(0.5, y=20.4)\n```\n## Note\n```x```": "pyautogui.moveTo(0, y=20)",
+    "## Code:\npyautogui.scroll(1, 1)": "pyautogui.scroll(1, 1)",
+    "## Action:\\nType.\\n## Code:\\n```python\\n# it's\\npyautogui.write('a\\nb')\\n```": "# it's\npyautogui.write('a\\nb')",
+    '## Code:\n```json\n{"name": "computer.terminate", "parameters": {"status": "failure"}}\n```': "FAIL",
+    "## Code:\n```code\ncomputer.terminate(status='success')\n```": "DONE",
+    "## Code:\ncomputer.wait()": "WAIT",
+    "## Code:\ncomputer.terminate()": None,
+    "## Code:\n```python\npyautogui.click(\n```": None,
+    "## Code:\n```python\npyautogui.click()": None,
+    "## Code:\nreturn 1": None,
+    "## Code:\n": None,
+    "Code:\n```python\npyautogui.click()\n```": None,
+}
+FENCED = {
+    " DONE\n": ["DONE"],
+    "I am DONE": [],
+    "```WAIT```": ["WAIT"],
+    "<think>```no```</think>```python\na; b\n```": ["a; b"],
+    "```python\na\nb\nDONE\n```": ["a\nb", "DONE"],
+    "```python\na\n``` and ```FAIL```": ["a", "FAIL"],
+    "```python\na": [],
+}
+
+
+def test_replies_are_read():
+    assert {text: replies.sections(text, (1920, 1080)) for text in SECTIONS} == SECTIONS
+    assert {text: replies.fenced(text) for text in FENCED} == FENCED
+    assert replies.sections("## Code:\n" + "(" * 10**5, (1, 1)) is None
+
+
+def test_a_prompt_file_and_a_missing_upstream(tmp_path):
+    def load(prompt):
+        return prompts.load(AgentSpec(type="computer-use", prompt=str(prompt)))
+
+    (file := tmp_path / "p.yaml").write_text(json.dumps({"sections": {"system": "Mine."}}))
+    assert load(file).fields == load("builtin").fields | {"system": "Mine."}
+    file.write_text("sections:\n  sistem: x")
+    with pytest.raises(BadInput, match="line 2: unknown key 'sistem'"):
+        load(file)
+    with pytest.raises(BadInput, match="nemo-gym==0.7.0.*agent.prompt=builtin"):
+        load("upstream")

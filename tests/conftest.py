@@ -7,10 +7,18 @@ import perdure
 from tests.support.desktop import Desktop
 from tests.support.gym import StandIn
 from tests.support.model import ScriptedModel
-from tests.support.processes import SETTINGS, Shell
+from tests.support.processes import SETTINGS, Shell, plain_environment
+from tests.support.warm import Forks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_commands():
+    Shell.forks = Forks(plain_environment())
+    yield
+    Shell.forks.close()
 
 
 @pytest.fixture(autouse=True)

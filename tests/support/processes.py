@@ -26,6 +26,10 @@ def until(condition, seconds=90):
     return found
 
 
+def plain_environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
+
+
 def spare_ports():
     """Flags that keep `perdure up` off the ports where a developer's own server would be."""
     port, ui_port = random.sample(range(12000, 19000), 2)
@@ -44,10 +48,14 @@ def write_rows(path, rows):
 
 
 class Process:
-    def __init__(self, command, cwd, env):
+    def __init__(self, command, cwd, env, forks=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = list(map(str, command))
+        if forks:
+            self.popen = forks.start(command, cwd, env, self._log.name)
+            return
         self.popen = subprocess.Popen(
-            list(map(str, command)),
+            command,
             cwd=cwd,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -98,15 +106,21 @@ class Process:
 class Shell:
     """A user's terminal, in a folder of its own."""
 
+    # Under pytest, commands are forked from a warm process. A test sets its shell's `forks` to None
+    # to start them cold, as benchmarks always do.
+    forks = None
+
     def __init__(self, folder, **env):
         self.folder = Path(folder)
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(SETTINGS)} | env
+        self.env = plain_environment() | env
         self.program = [sys.executable, "-m", "perdure"]
         self._started = []
 
     def start(self, *arguments, at=".", **env):
         (folder := self.folder / at).mkdir(parents=True, exist_ok=True)
-        self._started.append(Process([*self.program, *arguments], folder, self.env | env))
+        env = self.env | env
+        forks = self.forks if self.forks and self.forks.suits(self.program, env) else None
+        self._started.append(Process([*self.program, *arguments], folder, env, forks))
         return self._started[-1]
 
     def run(self, *arguments, status=0, **env):

@@ -1,0 +1,15 @@
+"""The installed command starts cold here. Other tests fork it from a warm process."""
+
+import sys
+from pathlib import Path
+
+from tests.support.processes import write_rows
+from tests.support.tasks import run_command, tasks
+
+
+def test_the_installed_command_runs_a_recipe_and_reports_on_it(shell, model):
+    shell.program, shell.forks = [Path(sys.executable).with_name("perdure")], None
+    write_rows(shell.folder / "tasks.jsonl", tasks(1))
+
+    assert "1 scored" in shell.run(*run_command(model))
+    assert shell.status()["episodes"] == 1

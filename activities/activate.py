@@ -13,9 +13,9 @@ from perdure.activities.resources import EnvironmentSteps
 from perdure.agents.external import AGENT_LOST, NOT_STARTED, Exit
 from perdure.agents.gateway.gateway import Gateway
 from perdure.agents.gateway.session import GatewaySession
+from perdure.core.connections import Connections
 from perdure.core.errors import LOST, Fault, Permanent, Transient
 from perdure.core.types import EpisodeId
-from perdure.environments.catalog import Catalog
 from perdure.journal.record import Record
 from perdure.sandboxes.pools import this_machine
 from perdure.workflows.messages import MACHINE_QUEUE, Progress, Step
@@ -25,8 +25,8 @@ _QUIET = 120
 
 
 class ExternalAgentSteps(EnvironmentSteps):
-    def __init__(self, catalog: Catalog, gateway: Gateway) -> None:
-        super().__init__(gateway.journal, catalog)
+    def __init__(self, connections: Connections, gateway: Gateway) -> None:
+        super().__init__(gateway.journal, connections)
         self._gateway = gateway
 
     @activity.defn(name="activate")
@@ -37,26 +37,24 @@ class ExternalAgentSteps(EnvironmentSteps):
         )
 
     async def open(self, context: Context) -> Record:
-        episode, harness = context.episode, self.harness(context)
+        episode, process = context.episode, self.process(context)
         if episode.termination:
             return context.record()
         if episode.stepwise:
-            raise Permanent(
-                "agent_refused", "This environment judges each reply itself. Use the agent simple."
-            )
-        desk = await self._gateway.open(context.plan, episode, episode.position, harness.socket)
-        state = await harness.open(desk.access)
+            context.external_agent.for_stepwise()
+        desk = await self._gateway.open(context.plan, episode, episode.position, process.socket)
+        state = await process.open(desk.access)
         state |= {"detached": True, "port": desk.port, "recorded": desk.recorded}
         return context.record(agent=state, agent_hosts=_here(context))
 
     async def close(self, context: Context) -> Record:
         """The agent stops first, or it would take the gateway's going for news."""
-        harness = self.harness(context)
+        process = self.process(context)
         try:
-            await harness.stop(services=context.plan.recipe.agent.stop_services)
+            await process.stop(services=context.plan.recipe.agent.stop_services)
         finally:
             await self._gateway.close(context.episode.id, abandon_calls=True)
-        state, logs = await harness.evidence()
+        state, logs = await process.collect_logs()
         return context.record(
             agent=context.episode.agent | state | {"closed": True},
             agent_logs=await context.files.put(logs) if logs else None,
@@ -81,18 +79,18 @@ class ExternalAgentSteps(EnvironmentSteps):
                 # Its calls in flight go on: the next attempt may want their replies.
                 await self._gateway.close(context.episode.id, abandon_calls=False)
                 with suppress(Fault):
-                    await self.harness(context).stop(services=True)
+                    await self.process(context).stop(services=True)
             raise
 
     async def _next_move(self, context: Context) -> Record:
-        episode, harness = context.episode, self.harness(context)
+        episode, process = context.episode, self.process(context)
         assert episode.attempt is not None
         if not (desk := self._gateway.desk(episode.id, episode.attempt)):
-            await harness.reattach()
-            desk = await self._gateway.open(context.plan, episode, episode.attempt, harness.socket)
+            await process.reattach()
+            desk = await self._gateway.open(context.plan, episode, episode.attempt, process.socket)
         if episode.agent_hosts != (here := _here(context)):
             return context.record(agent_hosts=here)
-        turn = desk.turn = desk.turn or asyncio.create_task(harness.play(desk.access))
+        turn = desk.turn = desk.turn or asyncio.create_task(process.run(desk.access))
         if news := await desk.news(episode, _QUIET):
             return context.record(**news)
         if not turn.done():

@@ -21,12 +21,11 @@ class AgentSteps:
         return await perform(self.journal, step, self._close)
 
     async def _open(self, context: Context) -> Record:
-        if context.plan.recipe.agent.detached:
+        if context.plan.traits.agent.external:
             return await self._detached.open(context)
         return context.record(**vars(await context.agent.open(context.episode)))
 
     async def _close(self, context: Context) -> Record:
-        if context.plan.recipe.agent.detached:
+        if context.plan.traits.agent.external:
             return await self._detached.close(context)
-        await context.agent.close(context.episode)
         return context.record()

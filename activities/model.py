@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from temporalio import activity
 
 from perdure.activities.perform import Context, Paused, perform
-from perdure.agents.agent import Shortens
+from perdure.agents.agent import StepAgent
 from perdure.agents.gateway import calls, relay, transcript
 from perdure.core.errors import Fault, Permanent
 from perdure.core.text import parse_json
 from perdure.core.types import Json
-from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal import images
 from perdure.journal.journal import Journal
 from perdure.journal.record import Record
@@ -71,10 +71,11 @@ class ModelStep:
 
     async def _call(self, context: Context) -> Record:
         model, episode = context.plan.recipe.model, context.episode
-        request = context.agent.request(context.row, episode)
+        agent = cast(StepAgent, context.agent)
+        request = agent.request(context.row, episode)
         if not request["input"]:
             raise Permanent("no_prompt", "The row has no input, and seed() returned none.")
-        if context.plan.recipe.environment.type == DESKTOP:
+        if context.plan.traits.environment.stores_images:
             request["input"] = await images.expanded(context.files, request["input"])
         if len(self._server.models) == 1:
             request.setdefault("model", self._server.models[0])
@@ -82,17 +83,17 @@ class ModelStep:
             body = body_for(model, request, episode.reasoning_field)
         try:
             answer = await self._complete(context, APIS[model.api], body, episode.turns + 1)
-            if not isinstance(context.agent, Shortens):
+            if agent.keeps_history:
                 self._auditor.check_growth(episode, answer)
         except Fault as fault:
             arguments = [call.arguments for call in episode.calls]
             if ending := _agents_doing(fault, episode.turns, arguments):
-                if ending == OVERFLOW and isinstance(agent := context.agent, Shortens):
+                if ending == OVERFLOW:
                     return context.record(**vars(agent.shorten(episode)))
                 return context.record(termination=ending)
             raise
         items, reply = answer.items, answer.reply.since(episode.token_sequence)
-        return context.record(**vars(context.agent.read(episode, items, reply)), reply=reply)
+        return context.record(**vars(agent.read(episode, items, reply)), reply=reply)
 
     async def _relay(self, context: Context) -> Record:
         """For the gateway. The reply is kept whole, since its agent may read any of it."""
@@ -101,7 +102,7 @@ class ModelStep:
         if len(self._server.models) == 1:
             request = request | {"model": self._server.models[0]}
         with _bad_request():
-            api, body = relay.outward(recipe, context.row, asked.api, request)
+            api, body = relay.outward(context.plan, context.row, asked.api, request)
         try:
             answer = await self._complete(context, api, body, number + 1)
         except Fault as fault:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from cachetools import TTLCache
 from structlog.contextvars import bound_contextvars
@@ -17,8 +17,8 @@ from perdure.activities import causes
 from perdure.activities.attempt import Attempt, OutOfTime, heartbeat, worker_is_stopping
 from perdure.activities.measure import count_step, occupying_a_slot
 from perdure.activities.progress import excerpt, progress_of
-from perdure.agents.agent import StepAgent
-from perdure.agents.choose import agent_for
+from perdure.agents.agent import AgentPlugin, agent_of
+from perdure.agents.external import ExternalAgent
 from perdure.core import keys, telemetry
 from perdure.core.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
 from perdure.core.log import log
@@ -65,8 +65,13 @@ class Context:
         return self.stored.fields
 
     @property
-    def agent(self) -> StepAgent:
-        return agent_for(self.plan, self.episode)
+    def agent(self) -> AgentPlugin:
+        agent = agent_of(self.plan.recipe, self.plan.prompt)
+        return agent.for_stepwise() if self.episode.stepwise else agent
+
+    @property
+    def external_agent(self) -> ExternalAgent:
+        return cast(ExternalAgent, agent_of(self.plan.recipe, self.plan.prompt))
 
     @property
     def session(self) -> Session:

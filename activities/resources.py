@@ -7,16 +7,15 @@ from temporalio import activity
 
 from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.perform import Context, perform
-from perdure.agents.choose import harness_for
-from perdure.agents.external import AGENT_LOST, ExternalAgent
-from perdure.agents.finishing import has_finished
+from perdure.agents.agent import has_finished
+from perdure.agents.external import AGENT_LOST, AgentProcess
+from perdure.core.connections import Connections
 from perdure.core.errors import LOST, Exhausted, Fault, NotSent, Transient
 from perdure.core.items import user_message
 from perdure.core.log import log
 from perdure.core.text import one_line, redact
 from perdure.environments import recovery
-from perdure.environments.backend import EnvironmentBackend, ToolResult
-from perdure.environments.catalog import Catalog
+from perdure.environments.backend import EnvironmentBackend, SeedResult, backend_of
 from perdure.environments.replay import Diverged, replay
 from perdure.journal.delta import diff
 from perdure.journal.journal import Journal
@@ -30,14 +29,15 @@ _EARLIER_SEED = "whatever an earlier attempt at the seed made"
 class EnvironmentSteps:
     """The base of the activities that run an environment's code."""
 
-    def __init__(self, journal: Journal, catalog: Catalog) -> None:
-        self.journal, self._catalog = journal, catalog
+    def __init__(self, journal: Journal, connections: Connections) -> None:
+        self.journal, self._connections = journal, connections
 
-    def resources(self, context: Context) -> EnvironmentBackend:
-        return self._catalog.resources(context.plan)
+    def backend(self, context: Context) -> EnvironmentBackend:
+        return backend_of(context.plan.recipe, self._connections)
 
-    def harness(self, context: Context) -> ExternalAgent:
-        return harness_for(context.plan, context.episode, context.session, self._catalog)
+    def process(self, context: Context) -> AgentProcess:
+        agent, backend = context.external_agent, self.backend(context)
+        return agent.process(context.plan, context.episode, context.session, backend)
 
     def record_loss(self, context: Context, fault: Fault) -> Record | None:
         """A step is never tried again on a session that its last try may have changed."""
@@ -47,12 +47,12 @@ class EnvironmentSteps:
         if step.name in ("open_agent", "activate"):
             if fault.kind not in (AGENT_LOST, LOST):
                 return None
-        elif not self.resources(context).state_lost(context.session, step.name, fault):
+        elif not self.backend(context).state_lost(context.session, step.name, fault):
             return None
         sent = step.name == "tool" and (context.maybe_repeat or not isinstance(fault, NotSent))
         recovery.check_tries(episode, fault, step.tries)
-        spec, finished = context.plan.recipe.environment, has_finished(episode)
-        loss = recovery.loss_of(spec, episode, step.name, fault, sent=sent, finished=finished)
+        plan, finished = context.plan, has_finished(context.plan, episode)
+        loss = recovery.loss_of(plan, episode, step.name, fault, sent=sent, finished=finished)
         log.warning("state lost", remedy=loss.remedy, kind=loss.kind, cause=loss.cause)
         return context.record(lost=loss)
 
@@ -75,7 +75,7 @@ class ResourceSteps(EnvironmentSteps):
             return await self._begin(context, restarted=True)
         if episode.branch and not episode.restored:
             return await self._restore(context) if episode.branch.replay else context.record()
-        if self.resources(context).survives_close:
+        if self.backend(context).traits.survives_close:
             lost = episode.lost
             if not (
                 lost.remedy == "restart" if lost else recovery.needs_new_agent(episode, "seed")
@@ -88,13 +88,13 @@ class ResourceSteps(EnvironmentSteps):
         return record.model_copy(update={"left_open": left_open or record.left_open})
 
     async def _begin(self, context: Context, restarted: bool = False) -> Record:
-        resources = self.resources(context)
-        seen = await resources.seed(replace(context.session, state={}))
+        backend = self.backend(context)
+        seen = await backend.seed(replace(context.session, state={}))
         return await self._seeded(
             context,
             seen,
             observation=[user_message(seen.content)] if seen.content else [],
-            tools=params_of(context.row).get("tools") or resources.tools,
+            tools=params_of(context.row).get("tools") or backend.tools,
             environment=diff({}, seen.state),
             restarted=restarted,
         )
@@ -105,8 +105,8 @@ class ResourceSteps(EnvironmentSteps):
             try:
                 return await self._replayed(context, rebuilt=True)
             except Diverged as what:
-                spec, finished = context.plan.recipe.environment, has_finished(episode)
-                recovery.check_restart(spec, episode, loss, str(what), finished=finished)
+                plan, finished = context.plan, has_finished(context.plan, episode)
+                recovery.check_restart(plan, episode, loss, str(what), finished=finished)
                 log.warning("beginning again", cause=what)
         return await self._begin(context, restarted=True)
 
@@ -118,25 +118,25 @@ class ResourceSteps(EnvironmentSteps):
 
     async def _replayed(self, context: Context, rebuilt: bool = False) -> Record:
         """An episode that is graded again is expected to meet a changed environment."""
-        episode, resources = context.episode, self.resources(context)
+        episode, backend = context.episode, self.backend(context)
         records = await self.journal.records(episode.id)
-        seen, found = await replay(resources, context.session, records, strict=not episode.regraded)
+        seen, found = await replay(backend, context.session, records, strict=not episode.regraded)
         delta = diff(episode.environment, seen.state)
         return await self._seeded(
             context, seen, environment=delta, rebuilt=rebuilt, difference=found
         )
 
-    async def _seeded(self, context: Context, seen: ToolResult, **fields: Any) -> Record:
-        resources = self.resources(context)
+    async def _seeded(self, context: Context, seen: SeedResult, **fields: Any) -> Record:
+        tied = self.backend(context).traits.state == "worker"
         await self._close_if_late(context, seen)
-        cure = "" if resources.tied or seen.machine else ": name it after self.episode_id"
+        cure = "" if tied or seen.machine else ": name it after self.episode_id"
         # A private queue has but one worker.
         shared = not context.plan.queues.private
         machine = seen.machine and MACHINE_QUEUE + seen.machine
         stray = seen.unlabelled and context.maybe_repeat and (shared or not machine)
         return context.record(
             stepwise=seen.stepwise,
-            host=(WORKER_QUEUE if resources.tied else machine) if shared else None,
+            host=(WORKER_QUEUE if tied else machine) if shared else None,
             agent_limit=seen.agent_limit,
             left_open=_EARLIER_SEED + cure if stray else None,
             **fields,
@@ -145,32 +145,32 @@ class ResourceSteps(EnvironmentSteps):
     async def _abandon(self, context: Context) -> str | None:
         """Close the session that was given up, or say why that failed."""
         try:
-            await self.resources(context).close(context.session)
+            await self.backend(context).close(context.session)
         except Fault as fault:
             return f"a session that was given up: {one_line(redact(str(fault)), 500)}"
         return None
 
-    async def _close_if_late(self, context: Context, seen: ToolResult) -> None:
+    async def _close_if_late(self, context: Context, seen: SeedResult) -> None:
         """A worker that was frozen may finish a seed after others have closed the episode."""
-        if self.resources(context).survives_close:
+        if self.backend(context).traits.survives_close:
             return
         now = await self.journal.episode(context.episode.id)
         closed = now.ended or now.due in ("close_resources", "outcome")
         if closed and now.position > context.episode.position:
-            await self.resources(context).close(replace(context.session, state=seen.state))
+            await self.backend(context).close(replace(context.session, state=seen.state))
 
     async def _close(self, context: Context) -> Record:
         try:
-            if context.plan.recipe.agent.host and not context.episode.branch:
-                await self.harness(context).release()
+            if context.plan.traits.agent.external and not context.episode.branch:
+                await context.external_agent.release(context.plan, context.episode)
         finally:
-            await self.resources(context).close(context.session)
+            await self.backend(context).close(context.session)
         return context.record()
 
 
 def _closed_by_its_failure(context: Context) -> Loss:
     """For a retry. A tool call that is still due may be one that the failure cut off."""
-    spec, episode = context.plan.recipe.environment, context.episode
+    plan, episode = context.plan, context.episode
     fault = Fault(LOST, "The environment was closed when the episode failed.")
-    sent, finished = bool(episode.pending), has_finished(episode)
-    return recovery.loss_of(spec, episode, "seed", fault, sent=sent, finished=finished)
+    sent, finished = bool(episode.pending), has_finished(plan, episode)
+    return recovery.loss_of(plan, episode, "seed", fault, sent=sent, finished=finished)

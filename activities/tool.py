@@ -11,9 +11,6 @@ from perdure.core.errors import LOST, Fault, Permanent
 from perdure.core.text import one_line
 from perdure.environments.backend import TIMEOUT, ToolResult, failed
 from perdure.environments.bad_values import BadValue
-from perdure.integrations.harbor.backend import stopped
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal.delta import diff
 from perdure.journal.record import Record, Trouble
 from perdure.workflows.messages import Progress, Step
@@ -42,11 +39,12 @@ class ToolStep(EnvironmentSteps):
         # The session has just been rebuilt without this call, so its server is alive and well.
         if episode.losses.count(_TOO_SLOW) >= _SLOW_TRIES and _times_its_tools(context):
             return _timed_out(context, seconds=context.plan.recipe.limits.tool)
-        return _record(context, await self.resources(context).call(context.session, call))
+        return _record(context, await self.backend(context).call(context.session, call))
 
     def _on_fault(self, context: Context, fault: Fault) -> Record | None:
-        if fault.kind == LOST and _stops_its_sandbox(context):
-            return _record(context, stopped(context.session), cut_off=True)
+        again = fault.kind == LOST and context.episode.losses.count(LOST) + 1 >= _STOPS
+        if again and (wrecked := self.backend(context).wrecked(context.session)):
+            return _record(context, wrecked, cut_off=True)
         if loss := self.record_loss(context, fault):
             return loss
         tries = Attempt(context.step).in_a_row(fault)
@@ -60,13 +58,7 @@ class ToolStep(EnvironmentSteps):
 
 def _times_its_tools(context: Context) -> bool:
     """A sandbox or a desktop stops its commands sooner, and a stepwise judge is no tool."""
-    kind = context.plan.recipe.environment.type
-    return kind not in (HARBOR, DESKTOP) and not context.episode.stepwise
-
-
-def _stops_its_sandbox(context: Context) -> bool:
-    again = context.episode.losses.count(LOST) + 1 >= _STOPS
-    return again and context.plan.recipe.environment.type == HARBOR
+    return not (context.plan.traits.environment.runs_commands or context.episode.stepwise)
 
 
 def _timed_out(context: Context, **fields: Any) -> Record:

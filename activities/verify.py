@@ -18,7 +18,7 @@ class VerifyStep(EnvironmentSteps):
 
     async def _verify(self, context: Context) -> Record:
         response = Response(response_of(context.plan, context.row, context.episode))
-        verdict = await self.resources(context).verify(context.session, response)
+        verdict = await self.backend(context).verify(context.session, response)
         logs = await context.files.put(verdict.logs) if isinstance(verdict, Logged) else None
         plain = Verdict(verdict.reward, verdict.mask_sample, verdict.info)
         return context.record(verdict=plain, logs=logs)

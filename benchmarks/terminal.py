@@ -12,6 +12,7 @@ from pathlib import Path
 import perdure
 from deploy.podman import BASE, Podman
 from perdure.core.types import EpisodeId
+from perdure.recipe.schema import Pool
 from perdure.sandboxes import commands
 from perdure.sandboxes.containers import Containers
 from perdure.sandboxes.engine import Engine
@@ -31,7 +32,7 @@ async def timed(work: Awaitable[object]) -> float:
 
 
 async def one_command() -> None:
-    provider, engine = Containers("podman"), Engine("podman")
+    provider, engine = Containers(Pool(engine="podman")), Engine("podman")
     label = Label.of(EpisodeId("bench", 0, 0), "")
     box = Sandbox(provider, await provider.create(label, SandboxSpec({MAIN: Service(BASE)}), None))
     await commands.prepare(box)

@@ -21,7 +21,7 @@ from perdure.activities.tool import ToolStep
 from perdure.activities.verify import VerifyStep
 from perdure.agents.gateway.gateway import Gateway
 from perdure.core import telemetry
-from perdure.environments.catalog import Catalog
+from perdure.core.connections import Connections
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Queues
 from perdure.sandboxes.pools import this_machine
@@ -40,7 +40,7 @@ _RUNS_AT_ONCE = 1000
 async def episode_worker(
     temporal: Client,
     journal: Journal,
-    catalog: Catalog,
+    connections: Connections,
     queues: Queues,
     slots: int,
     grace: float = 0,
@@ -48,9 +48,9 @@ async def episode_worker(
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     gateway = Gateway(journal, CallWorkflows(temporal, journal))
-    detached = ExternalAgentSteps(catalog, gateway)
-    resources, agent = ResourceSteps(journal, catalog), AgentSteps(detached)
-    tool, verify = ToolStep(journal, catalog), VerifyStep(journal, catalog)
+    detached = ExternalAgentSteps(connections, gateway)
+    resources, agent = ResourceSteps(journal, connections), AgentSteps(detached)
+    tool, verify = ToolStep(journal, connections), VerifyStep(journal, connections)
     on_host: list[Callable[..., Any]] = [tool.call, verify.verify, resources.close]
     on_host += [agent.open, detached.activate, agent.close]
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
@@ -86,7 +86,7 @@ async def episode_worker(
     shared = serving(steps, dispatchers, grace=grace)
     if not queues.private:
         shared = _hosting(
-            temporal, on_host, shared, grace, lambda: catalog.servers.sessions + len(gateway)
+            temporal, on_host, shared, grace, lambda: connections.sessions + len(gateway)
         )
     async with aclosing(gateway), shared as tasks:
         yield tasks

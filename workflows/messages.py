@@ -1,8 +1,8 @@
 """All that passes through Temporal: positions, counts and names, and no text of a task or model."""
 
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import model_validator
+from pydantic import PlainValidator, model_validator
 
 from perdure.core.types import Failure, StepName, Value
 from perdure.journal.envelope import FORMAT, NewerFormat
@@ -115,7 +115,7 @@ class Start(Input):
     episode: str
     revision: int
     queues: Queues
-    limits: Limits
+    limits: Annotated[Limits, PlainValidator(Limits.restore)]
     heartbeat: float
     progress: Progress
     local: bool = False

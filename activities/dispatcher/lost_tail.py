@@ -1,6 +1,6 @@
 """Going on with an episode whose last records are gone, as after a power cut or a restore."""
 
-from perdure.agents.finishing import has_finished
+from perdure.agents.agent import has_finished
 from perdure.core.errors import LOST, DamagedJournal, Exhausted, Fault
 from perdure.core.log import log
 from perdure.environments import recovery
@@ -27,8 +27,8 @@ async def go_on_from_records(journal: Journal, plan: Plan, episode: Episode) -> 
     # The lost steps may have changed the environment, or closed it.
     fault = Fault(LOST, f"The journal has lost the records from {folder}/{position:06} on.")
     try:
-        spec, finished = plan.recipe.environment, has_finished(episode)
-        loss = recovery.loss_of(spec, episode, episode.due, fault, sent=True, finished=finished)
+        finished = has_finished(plan, episode)
+        loss = recovery.loss_of(plan, episode, episode.due, fault, sent=True, finished=finished)
     except Exhausted as forbidden:
         raise DamagedJournal(f"{forbidden} Restore them from a backup.") from None
     return await journal.append(episode, Record(step=episode.due, lost=loss))

@@ -20,8 +20,6 @@ from perdure.core.errors import DamagedJournal, PerdureError
 from perdure.core.log import log
 from perdure.core.text import one_line, redact
 from perdure.core.types import EpisodeId, Failure
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal.envelope import seal, unseal
 from perdure.journal.episode import Episode
 from perdure.journal.inherit import inherit
@@ -60,7 +58,6 @@ def call_id(id: EpisodeId, number: int | str = "") -> str:
 
 
 def start_of(plan: Plan, id: EpisodeId, at: Progress, **more: bool) -> Start:
-    agent = plan.recipe.agent
     return Start(
         episode=str(id),
         revision=plan.revision,
@@ -68,8 +65,7 @@ def start_of(plan: Plan, id: EpisodeId, at: Progress, **more: bool) -> Start:
         limits=plan.recipe.limits,
         heartbeat=heartbeat_for(plan),
         progress=at,
-        # A gateway that episodes share is wherever its address is.
-        agent_beside=agent.detached and (agent.in_sandbox or not agent.address),
+        agent_beside=plan.traits.agent.beside_environment,
         **more,
     )
 
@@ -110,15 +106,15 @@ class EpisodeSupervisor:
     @property
     def _local(self) -> bool:
         """A local step cannot heartbeat, and a wait on a sandbox or an agent may be long."""
-        recipe = self.plan.recipe
-        long = recipe.environment.type in (HARBOR, DESKTOP) or recipe.agent.detached
-        return recipe.dispatch == "local" and not long
+        traits = self.plan.traits
+        long = traits.environment.runs_commands or traits.agent.external
+        return self.plan.recipe.dispatch == "local" and not long
 
     @property
     def _details(self) -> str:
         query = quote(f'WorkflowId STARTS_WITH "{call_id(self.id)}"')
         link = f"/namespaces/{quote(self.temporal.namespace)}/workflows?query={query}"
-        calls = f"\n\n[Its model calls]({link})" * self.plan.recipe.agent.detached
+        calls = f"\n\n[Its model calls]({link})" * self.plan.traits.agent.external
         return f"The transcript: `perdure show {self.id}`{calls}"
 
     @property

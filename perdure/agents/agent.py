@@ -1,12 +1,21 @@
-"""The seam between steps and an agent whose loop the workflow runs."""
+"""The seam between an episode's steps and its agent."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import ClassVar
 
+from perdure.core.connections import Connections
+from perdure.core.errors import Permanent
+from perdure.core.plugins import Plugin
 from perdure.core.reply import Reply
+from perdure.core.traits import AgentTraits
 from perdure.core.types import Json, ToolCall
-from perdure.environments.backend import ToolResult
+from perdure.environments.backend import EnvironmentBackend, ToolResult
 from perdure.journal.episode import Episode
+from perdure.journal.plan import Plan, Prompt
+from perdure.models.finish import OVERFLOW
+from perdure.recipe.schema import Pool, Recipe
+from perdure.sandboxes.spec import SandboxSpec
 
 
 @dataclass(frozen=True)
@@ -25,24 +34,75 @@ class AgentAction:
     """On opening: what it puts in place of the row's prompt and the environment's tools."""
 
 
-class StepAgent(Protocol):
-    """All it knows is the episode so far, which holds its own state as `episode.agent`."""
+class AgentPlugin(Plugin):
+    """What all agents share. One is made anew for each step, and knows only the episode so far."""
+
+    traits = AgentTraits()
+
+    def __init__(self, recipe: Recipe, prompt: Json) -> None:
+        """`prompt` holds the fields that `load_prompt` gave when the run began."""
+        self.recipe, self.prompt, self.max_turns = recipe, prompt, recipe.agent.max_turns
+        self.options = recipe.agent.options(self.Options)
 
     async def open(self, episode: Episode) -> AgentAction:
-        """Called again after a retry or a rebuild, and then goes on from where it was."""
+        """Begin. After a retry or a rebuild this is called again, with the episode as it was."""
+        return AgentAction()
 
+    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+        """Turn a tool's result into the items that the model is to see."""
+        ending = result.ending
+        return AgentAction(result.items(call), termination=ending, drop_calls=bool(ending))
+
+    def hands_in(self, call: ToolCall) -> bool:
+        """Say whether the call is the agent's answer, after which it gets no second sample."""
+        return False
+
+    def for_stepwise(self) -> "AgentPlugin":
+        """Give the agent to use if the environment turns out to judge each reply itself."""
+        raise Permanent(
+            "agent_refused", "This environment judges each reply itself. Use the agent simple."
+        )
+
+    def load_prompt(self) -> tuple[str, Json] | None:
+        """Give a name and some fields to store with the run, so that workers need no files."""
+        return None
+
+    def check(self, backend: EnvironmentBackend) -> None:
+        """Raise BadInput, before the run, if the agent cannot work in this environment."""
+
+    def check_sandbox(self, pool: Pool, sandbox: SandboxSpec) -> None:
+        """Raise ValueError, before the run, if it cannot work in one task's sandbox."""
+
+    async def reach(self, connections: Connections) -> None:
+        """Raise BadInput, before the run, unless this process has all that the agent needs."""
+
+
+class StepAgent(AgentPlugin):
+    """An agent whose loop the workflow runs: it writes each request, and reads each reply."""
+
+    keeps_history: ClassVar[bool] = True
+    """Whether each request extends the last, so that a server which drops messages is noticed."""
+
+    @abstractmethod
     def request(self, row: Json, episode: Episode) -> Json:
-        """The next model request, in the Responses API's terms."""
+        """Give the next model request, in the Responses API's terms."""
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction: ...
+    @abstractmethod
+    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+        """Decide what follows a reply: the tool calls to run, or the end."""
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction: ...
+    def shorten(self, episode: Episode) -> AgentAction:
+        """Deal with a request that did not fit the model's context. By default, that is the end."""
+        return AgentAction(termination=OVERFLOW)
 
-    async def close(self, episode: Episode) -> None: ...
+
+def agent_of(recipe: Recipe, prompt: Prompt | None = None) -> AgentPlugin:
+    agent: AgentPlugin = recipe.agent.plugin()(recipe, prompt.fields if prompt else {})
+    return agent
 
 
-@runtime_checkable
-class Shortens(Protocol):
-    """An agent for which a full context need not be the end."""
-
-    def shorten(self, episode: Episode) -> AgentAction: ...
+def has_finished(plan: Plan, episode: Episode) -> bool:
+    """Say whether the agent has given its answer, even if the call that says so has yet to run."""
+    if episode.termination or not episode.pending:
+        return bool(episode.termination)
+    return any(map(agent_of(plan.recipe, plan.prompt).hands_in, episode.pending))

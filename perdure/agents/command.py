@@ -1,27 +1,44 @@
 """An agent that is a program, in the task's sandbox or on the worker's host."""
 
 import json
+import os
 import shlex
 import socket
 import tarfile
 from contextlib import suppress
 from pathlib import PurePosixPath
+from urllib.parse import urlsplit
 
-from perdure.agents.external import AGENT_LOST, NOT_STARTED, Access, Exit, request_for
-from perdure.core.errors import Permanent, Transient
+from pydantic import Field, ValidationInfo, field_validator
+
+from perdure.agents.external import (
+    AGENT_LOST,
+    NOT_STARTED,
+    Access,
+    Exit,
+    ExternalAgent,
+    request_for,
+)
+from perdure.core.connections import Connections
+from perdure.core.errors import BadInput, Permanent, Transient
 from perdure.core.items import text_of
+from perdure.core.registry import short_name
 from perdure.core.text import ending_of
+from perdure.core.traits import AgentTraits
 from perdure.core.types import Json
-from perdure.environments.backend import Session
-from perdure.integrations.harbor.trial import Trial, as_logs, hidden, passed_variables
+from perdure.environments.backend import EnvironmentBackend, Session
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
 from perdure.recipe.rows import PARAMS, prompt_of
-from perdure.recipe.secrets import agent_variables
+from perdure.recipe.schema import Pool, Recipe
+from perdure.recipe.values import Program, Variable, Word, folder_of
+from perdure.recipe.variables import filled
 from perdure.sandboxes import archives, commands, host
 from perdure.sandboxes.commands import Command, Wrecked
-from perdure.sandboxes.pools import Providers, this_machine
-from perdure.sandboxes.sandbox import MIB, Gone
+from perdure.sandboxes.pools import this_machine
+from perdure.sandboxes.sandbox import MIB, Gone, Sandbox, Workspace
+from perdure.sandboxes.spec import SandboxSpec
+from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
 _KILLED = (129, 130, 137, 143)
 _NO_LIMIT = 30 * 86400
@@ -29,29 +46,104 @@ _NO_LIMIT = 30 * 86400
 _MAX_LOGS = 32 * MIB
 
 
-class CommandAgent:
+class CommandAgent(ExternalAgent):
+    class Options(ExternalAgent.Options):
+        host: bool = False
+        command: Program = Field([], validate_default=True)
+        env: dict[Variable, Word] = {}
+
+        @field_validator("command")
+        @classmethod
+        def _with_whole_paths(cls, command: list[str], info: ValidationInfo) -> list[str]:
+            """A program on the host starts in an empty folder, so its files need whole paths."""
+            if not any(command[:1]):
+                raise ValueError("the type command needs a `command`, such as [python, agent.py]")
+            if not ((folder := folder_of(info)) and info.data.get("host")):
+                return command
+            whole = [str(folder / w) if os.path.isfile(folder / w) else w for w in command]  # noqa: PTH113
+            return whole if "/" in command[0] else [command[0], *whole[1:]]
+
+    options: Options
+
+    def __init__(self, recipe: Recipe, prompt: Json) -> None:
+        super().__init__(recipe, prompt)
+        # A gateway that episodes share is wherever its address is.
+        beside = not (self.options.host and self.options.address)
+        self.traits = AgentTraits(external=True, beside_environment=beside)
+
+    def process(
+        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+    ) -> "_Program":
+        workspace = None if self.options.host else backend.workspace(session)
+        return _Program(self, session, workspace, _folder(plan, episode))
+
+    async def release(self, plan: Plan, episode: Episode) -> None:
+        if not self.options.host:
+            return
+        folder = _folder(plan, episode)
+        if episode.agent.get("machine") not in (None, this_machine()):
+            raise Permanent("wrong_worker", f"the agent's folder {folder.id} is on another machine")
+        await host.remove(folder)
+
+    def check(self, backend: EnvironmentBackend) -> None:
+        if not (self.options.host or backend.traits.lends_sandbox):
+            raise BadInput(
+                f"The environment {short_name(self.recipe.environment.type)} has no sandbox for "
+                "agent.command to run in. To run it on the worker's own machine, unconfined, "
+                "set agent.host to true."
+            )
+
+    def check_sandbox(self, pool: Pool, sandbox: SandboxSpec) -> None:
+        """An agent in the sandbox has to reach its gateway from there."""
+        agent = self.options
+        if agent.host:
+            return
+        elsewhere = "or run the agent outside it with agent.host"
+        if not agent.gateway and not pool.plugin().local:
+            raise ValueError(
+                f"its sandbox is at {pool.provider}, so the agent needs an address to call. "
+                f"Set agent.gateway and agent.gateway_url, {elsewhere}"
+            )
+        host = urlsplit(agent.gateway_url or f"//{agent.gateway}").hostname
+        if agent.gateway and sandbox.network != "public" and host not in sandbox.allowed_hosts:
+            raise ValueError(
+                f"its network_mode is {sandbox.network}, which keeps the agent from {host}. "
+                f"Use containers with no agent.gateway, {elsewhere}"
+            )
+
+    async def reach(self, connections: Connections) -> None:
+        self.variables()
+
+    def variables(self) -> dict[str, str]:
+        """Fill in `agent.env`. Raises BadInput, naming a variable that is not set."""
+        return {name: filled(text, f"agent.env.{name}") for name, text in self.options.env.items()}
+
+
+def _folder(plan: Plan, episode: Episode) -> Sandbox:
+    return host.sandbox(plan.secret(episode.id, "folder"))
+
+
+class _Program:
     def __init__(
-        self, plan: Plan, episode: Episode, session: Session, providers: Providers
+        self, agent: CommandAgent, session: Session, workspace: Workspace | None, folder: Sandbox
     ) -> None:
-        self._recipe, self._spec = plan.recipe, plan.recipe.agent
-        self._episode, self._session = episode, session
-        if self._spec.host:
-            self._trial, self._user = None, None
-            self._box = host.sandbox(plan.secret(episode.id, "folder"))
-            self._workdir: str | None = f"{self._box.id}/work"
-            self._logs = f"{self._box.id}/logs"
-        else:
-            self._trial = trial = Trial(plan.recipe, plan.salt, providers, session)
-            self._box, self._user = trial.sandbox, trial.config.agent.user
-            self._workdir, self._logs = trial.config.environment.workdir, "/logs/agent"
+        """The program runs in the workspace if there is one, and else in the host's folder."""
+        self._agent, self._recipe, self._spec = agent, agent.recipe, agent.options
+        self._session, self._workspace = session, workspace
+        self._box = workspace.sandbox if workspace else folder
+        self._user = workspace.user if workspace else None
+        self._workdir = workspace.workdir if workspace else f"{folder.id}/work"
+        self._logs = "/logs/agent" if workspace else f"{folder.id}/logs"
         self._files = f"{self._box.home}/agent"
 
     async def socket(self) -> socket.socket:
-        return await self._trial.provider.socket(self._box.id) if self._trial else socket.socket()
+        if self._workspace:
+            return await self._workspace.provider.socket(self._box.id)
+        return socket.socket()
 
     async def open(self, access: Access) -> Json:
-        agent_variables(self._recipe)  # A worker that lacks one leaves the agent to another.
-        if not self._trial:
+        self._agent.variables()  # A worker that lacks one leaves the agent to another.
+        if not self._workspace:
             await host.remove(self._box)
             await host.create(self._box, "work", "logs")
         request = request_for(self._session)
@@ -61,26 +153,26 @@ class CommandAgent:
         folder = shlex.quote(self._files)
         script = f"mkdir -p {folder}; tar -C {folder} -xmf -"
         await self._box.must("write the task's file", script, archives.pack(files))
-        return {"hands_on": True} if self._trial else {"machine": this_machine()}
+        return {"hands_on": True} if self._workspace else {"machine": this_machine()}
 
     async def reattach(self) -> None:
         if (await self._box.run(f"[ -e {shlex.quote(self._files)} ]")).status:
             raise Transient(AGENT_LOST, "The agent is on another machine, or its folder is gone.")
 
-    async def play(self, access: Access) -> Exit:
+    async def run(self, access: Access) -> Exit:
         command, name = self._command(self._variables(access)), self._spec.command[0]
         try:
             await commands.start(self._box, command)
             result = await commands.run_once(self._box, command)
         except Wrecked as why:
-            if not self._trial:
+            if not self._workspace:
                 raise Transient(AGENT_LOST, f"Its folder cannot be used: {why}") from None
             return Exit(f"Its sandbox can no longer run commands: {why}", "sandbox_wrecked")
         status, output = result.status, ending_of(self._hidden(result.output), 1000)
         said = (
             f"{name} ended with status {status}.{f' Its output ends: {output}' if output else ''}"
         )
-        where = "in the task's image" if self._trial else "on the worker's machine"
+        where = "in the task's image" if self._workspace else "on the worker's machine"
         missing = Permanent(
             NOT_STARTED, f"{said} It made no call. See that agent.command runs {where}."
         )
@@ -96,13 +188,13 @@ class CommandAgent:
     async def stop(self, *, services: bool) -> None:
         # The verifier finds out for itself that a sandbox is gone.
         with suppress(Gone):
-            if self._trial or host.exists(self._box):
+            if self._workspace or host.exists(self._box):
                 await commands.fence(self._box)
             if services:
                 await commands.stop_services(self._box, self._user)
 
-    async def evidence(self) -> tuple[Json, bytes | None]:
-        if not (self._trial or host.exists(self._box)):
+    async def collect_logs(self) -> tuple[Json, bytes | None]:
+        if not (self._workspace or host.exists(self._box)):
             return {}, None
         members = []
         with suppress(Gone, Wrecked, tarfile.TarError):
@@ -114,13 +206,6 @@ class CommandAgent:
             members.extend(archives.members(archive, to=PurePosixPath("agent")))
         return {}, as_logs(members, passed_variables(self._recipe)) if members else None
 
-    async def release(self) -> None:
-        if self._episode.agent.get("machine") not in (None, this_machine()):
-            raise Permanent(
-                "wrong_worker", f"the agent's folder {self._box.id} is on another machine"
-            )
-        await host.remove(self._box)
-
     def _variables(self, access: Access) -> dict[str, str]:
         ours = {
             "OPENAI_BASE_URL": f"{access.url}/v1",
@@ -131,7 +216,7 @@ class CommandAgent:
             "PERDURE_PROMPT_FILE": f"{self._files}/prompt.txt",
             "PERDURE_LOGS_DIR": self._logs,
         }
-        return passed_variables(self._recipe) | agent_variables(self._recipe) | ours
+        return passed_variables(self._recipe) | self._agent.variables() | ours
 
     def _command(self, env: dict[str, str]) -> Command:
         text = f"exec -- {shlex.join(self._spec.command)}"

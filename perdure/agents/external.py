@@ -1,16 +1,25 @@
 """The seam between steps and an agent that owns its loop."""
 
 import socket
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Annotated, NamedTuple, Protocol, Self
 
-from perdure.agents.agent import AgentAction
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from perdure.agents.agent import AgentAction, AgentPlugin
 from perdure.core.errors import Fault
+from perdure.core.plugins import MAY_CHANGE, Options
 from perdure.core.types import Json, ToolCall
-from perdure.environments.backend import Session, ToolResult
+from perdure.core.urls import check_address, check_gateway_url
+from perdure.environments.backend import EnvironmentBackend, Session, ToolResult
 from perdure.journal.episode import Episode
+from perdure.journal.plan import Plan
 from perdure.recipe.rows import params_of, prompt_of
+from perdure.recipe.values import as_word
 
+Address = Annotated[str, BeforeValidator(as_word), AfterValidator(check_address)]
+GatewayUrl = Annotated[str, AfterValidator(check_gateway_url)]
 AGENT_LOST = "agent_lost"
 NOT_STARTED = "agent_not_started"
 """An error exit is this failure if the agent never asked for anything."""
@@ -34,7 +43,7 @@ class Exit:
     state: Json = field(default_factory=dict)
 
 
-class ExternalAgent(Protocol):
+class AgentProcess(Protocol):
     """Made anew for each step. Methods raise `Fault`."""
 
     async def socket(self) -> socket.socket:
@@ -46,29 +55,49 @@ class ExternalAgent(Protocol):
     async def reattach(self) -> None:
         """In a worker that did not open it. Raises AGENT_LOST unless its turn can go on."""
 
-    async def play(self, access: Access) -> Exit:
+    async def run(self, access: Access) -> Exit:
         """Begin its turn unless it has begun, and wait for the end."""
 
     async def stop(self, *, services: bool) -> None: ...
 
-    async def evidence(self) -> tuple[Json, bytes | None]:
+    async def collect_logs(self) -> tuple[Json, bytes | None]:
         """Once it has stopped: more state, and an archive of logs."""
 
-    async def release(self) -> None:
-        """Remove all that it has left on the worker's machine."""
 
+class ExternalAgent(AgentPlugin):
+    """An agent that owns its loop, and calls the gateway for the model and the tools."""
 
-class DetachedAgent:
-    """What the tool step needs of such an agent. Its results go back as they are."""
+    class Options(Options):
+        gateway: Annotated[Address | None, MAY_CHANGE] = None
+        gateway_url: Annotated[GatewayUrl | None, MAY_CHANGE] = None
+
+        @property
+        def address(self) -> str | None:
+            """Where the gateway listens, if all episodes share one."""
+            return self.gateway
+
+        @model_validator(mode="after")
+        def _url_leads_somewhere(self) -> Self:
+            if self.gateway_url and not self.address:
+                raise ValueError(
+                    "gateway_url has to lead somewhere. Set `gateway` to that HOST:PORT"
+                )
+            return self
+
+    options: Options
+
+    @abstractmethod
+    def process(
+        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+    ) -> AgentProcess:
+        """Give a handle on the episode's agent, whether or not that has been started."""
+
+    async def release(self, plan: Plan, episode: Episode) -> None:
+        """Remove all that the agent has left on the worker's machine."""
 
     def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
         state = episode.agent | {"invalid": len(episode.items)} if result.invalid else None
         return AgentAction(result.items(call), termination=result.ending, agent=state)
-
-    def request(self, *_: object) -> NoReturn:
-        raise AssertionError("Its harness and the gateway do this.")
-
-    open = read = close = request
 
 
 def request_for(session: Session) -> Json:

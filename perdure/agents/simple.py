@@ -1,30 +1,40 @@
 """The plain tool loop, with the same items and endings as NeMo Gym's simple_agent."""
 
-from perdure.agents.agent import AgentAction
+import json
+
+from perdure.agents.agent import AgentAction, StepAgent
+from perdure.core.plugins import Options
 from perdure.core.reply import Reply
 from perdure.core.types import Json, ToolCall
 from perdure.environments.backend import ToolResult
 from perdure.journal.episode import Episode
-from perdure.models.finish import CUT_OFF
+from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW
 from perdure.models.request import extra_body
 from perdure.models.wire import forces_a_call
-from perdure.recipe.agent import AgentSpec
 from perdure.recipe.rows import params_of, prompt_of
-from perdure.recipe.schema import ModelSpec
+from perdure.recipe.values import Count
+
+STEPWISE_TURNS = 10
 
 
-class SimpleAgent:
+class SimpleAgent(StepAgent):
     """Its state is the last turn that held a valid tool call."""
 
-    def __init__(self, spec: AgentSpec, model: ModelSpec) -> None:
-        self._spec, self._model = spec, model
+    class Options(Options):
+        max_invalid_turns: Count | None = 10
+        execute_tools: bool = True
+
+    options: Options
+
+    def for_stepwise(self) -> "StepwiseAgent":
+        return StepwiseAgent(self.recipe, self.prompt)
 
     async def open(self, episode: Episode) -> AgentAction:
         return AgentAction(agent=episode.agent or {"valid_turn": 0})
 
     def request(self, row: Json, episode: Episode) -> Json:
         request = params_of(row)
-        choice = (extra_body(self._model, request) | request).get("tool_choice")
+        choice = (extra_body(self.recipe.model, request) | request).get("tool_choice")
         # This loop ends on a reply with no call, which a call that is always forced rules out.
         if episode.turns and not episode.stepwise and forces_a_call(choice):
             request["tool_choice"] = "auto"
@@ -42,9 +52,9 @@ class SimpleAgent:
             return AgentAction(
                 items, termination="completed" if "message" in kinds else "empty_output"
             )
-        if not self._spec.execute_tools:
+        if not self.options.execute_tools:
             return AgentAction(items, termination="unexecuted_tool_calls")
-        last_turn = episode.turns + 1 == self._spec.max_turns
+        last_turn = episode.turns + 1 == self.max_turns
         return AgentAction(items, calls, "max_turns" if last_turn else None)
 
     def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
@@ -53,10 +63,25 @@ class SimpleAgent:
         if not result.invalid:
             return AgentAction(result.items(call), agent={"valid_turn": episode.turns})
         wasted = episode.turns - episode.agent["valid_turn"]
-        give_up = wasted == self._spec.max_invalid_turns and len(episode.pending) == 1
+        give_up = wasted == self.options.max_invalid_turns and len(episode.pending) == 1
         return AgentAction(
             result.items(call), termination="invalid_tool_calls" if give_up else None
         )
 
-    async def close(self, episode: Episode) -> None:
-        """It holds nothing outside its state."""
+
+class StepwiseAgent(SimpleAgent):
+    """As in Gym's gymnasium_agent, each reply is one call, and the environment ends the episode."""
+
+    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+        cut_call = reply.details["incomplete_details"] and any(
+            i["type"] == "function_call" for i in items
+        )
+        if cut_call or reply.ending in (FILTERED, OVERFLOW):
+            return AgentAction(items, termination=reply.ending)
+        turn, whole = episode.turns + 1, json.dumps(reply.details | {"output": items})
+        step = ToolCall(call_id=f"step_{turn}", name="step", arguments=whole)
+        last_turn = turn >= (self.max_turns or STEPWISE_TURNS)
+        return AgentAction(items, (step,), "max_turns" if last_turn else None)
+
+    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+        return AgentAction(result.items(call), termination=result.ending)

@@ -19,6 +19,7 @@ from perdure.cli.options import (
     EnvironmentUrl,
     Episode,
     Grace,
+    Imports,
     Limit,
     MaxTokens,
     Metrics,
@@ -340,10 +341,7 @@ def up(
 
 @worker.command()
 def episodes(
-    imports: Annotated[
-        list[str] | None,
-        Option("--import", metavar="MODULE_OR_FILE", help="Environments that it may run."),
-    ] = None,
+    imports: Imports = None,
     slots: Slots = 256,
     grace: Grace = 120,
     metrics: Metrics = None,
@@ -358,6 +356,7 @@ def episodes(
 def model(
     model_url: Annotated[str, Option(metavar="URL", help="An OpenAI-compatible server.")],
     pool: Annotated[str, Option(metavar="NAME", help="The model.pool it serves.")] = "default",
+    imports: Imports = None,
     slots: Slots = 64,
     grace: Grace = 120,
     metrics: Metrics = None,
@@ -365,7 +364,7 @@ def model(
     """Make model calls to one server."""
     from perdure.cli import services
 
-    services.model(model_url, pool, slots, grace, metrics)
+    services.model(model_url, pool, imports or [], slots, grace, metrics)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from perdure.client.branching.fork import fork_draft, origin_of
 from perdure.client.branching.rescore import rescore_draft
 from perdure.client.branching.trial import try_restoring
 from perdure.client.runtime import Runtime, new_id
-from perdure.client.validate import Draft, check_environment
+from perdure.client.validate import draft_of
 from perdure.core.errors import BadInput
 from perdure.core.text import count
 from perdure.environments.replay import words
@@ -76,13 +76,12 @@ async def _rescore(source: RunFile, replay: bool, settings: list[Setting], folde
             recipe = resolve(
                 (await runtime.find(earlier.run)).plan.recipe.model_dump(), settings
             ).check()
-            draft = Draft(recipe, check_environment(recipe), None, origin=origin)
+            draft = draft_of(recipe, origin)
             status, left_out = await begin(runtime, draft, folder, content, True), 0
         else:
             state = await runtime.find(source.run)
-            with source.recipe_today(state.plan, settings) as today:
-                code = check_environment(today.model_copy(update={"skip_verification": False}))
-            async with rescore_draft(runtime.journal, state, today, code, origin) as draft:
+            today = source.recipe_today(state.plan, settings)
+            async with rescore_draft(runtime.journal, state, today, origin) as draft:
                 status = await begin(runtime, draft, folder, content, bool(earlier))
             left_out = state.plan.episodes - (await runtime.journal.plan(content.run)).episodes
     _compare(folder.path / ROLLOUTS, left_out)

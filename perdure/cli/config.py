@@ -8,7 +8,8 @@ from perdure.cli.terminal import say
 from perdure.core.errors import BadInput
 from perdure.core.types import Json
 from perdure.recipe.duration import format_duration
-from perdure.recipe.resolve import Layers, Setting, resolve
+from perdure.recipe.layers import Layers
+from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.yaml_file import parse_yaml
 
 

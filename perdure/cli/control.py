@@ -11,7 +11,7 @@ from perdure.cli.watch import exit_status, watch_run
 from perdure.client.pause import drain
 from perdure.client.revisions import amendments
 from perdure.client.runtime import Runtime
-from perdure.client.validate import Draft, check_environment
+from perdure.client.validate import Draft, draft_of
 from perdure.core.errors import BadInput, PerdureError
 from perdure.core.text import count
 from perdure.core.types import Version
@@ -54,12 +54,11 @@ async def _retry(folder: Folder, settings: list[Setting]) -> int:
 
 
 def _draft_again(content: RunFile, plan: Plan, settings: list[Setting]) -> Draft:
-    with content.recipe_today(plan, settings) as recipe:
-        code = check_environment(recipe)
+    recipe = content.recipe_today(plan, settings)
     if any(setting.key in ("repeats", "limit", "dataset", "tasks") for setting in settings):
         raise BadInput("`retry` keeps the run's tasks. To add episodes, use `perdure run`.")
     same_tasks = plan.recipe.model_dump(include={"dataset", "tasks", "repeats", "limit"})
-    return Draft(recipe.model_copy(update=same_tasks), code, snapshot=None, origin=plan.origin)
+    return draft_of(recipe.model_copy(update=same_tasks), plan.origin)
 
 
 def cancel(path: Path) -> None:

@@ -10,7 +10,6 @@ from perdure.core.errors import BadInput, PerdureError
 from perdure.core.files import check_can_be_folder
 from perdure.core.text import count, one_line, redact
 from perdure.core.types import EpisodeId
-from perdure.integrations.harbor import atif
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
 from perdure.results.pages.report import write_report
@@ -32,6 +31,8 @@ def export(folder: Path, form: str, output: Path | None) -> None:
 
 
 async def _export(folder: Path, output: Path) -> None:
+    from perdure.integrations.harbor import atif
+
     journal, state = await _run_in(folder)
     written, faults = [], []
     for slot in sorted(state.results):

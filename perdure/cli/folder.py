@@ -4,8 +4,7 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from pathlib import Path
 from typing import Self
 
@@ -48,15 +47,13 @@ class RunFile(Value):
             }
         )
 
-    @contextmanager
-    def recipe_today(self, plan: Plan, settings: list[Setting]) -> Iterator[Recipe]:
-        """As its file now has it, or as it was stored if that has gone. Load its code within."""
+    def recipe_today(self, plan: Plan, settings: list[Setting]) -> Recipe:
+        """Give the recipe as its file now has it, or as it was stored if that has gone."""
         if Path(self.source).is_file() and self.directory.is_dir():
             given = [setting.anchored() for setting in settings]
             with chdir(self.directory):
-                yield resolve(self.source, self.settings + given).check()
-        else:
-            yield resolve(plan.recipe.model_dump(), settings).check()
+                return resolve(self.source, self.settings + given).check()
+        return resolve(plan.recipe.model_dump(), settings).check()
 
 
 class Folder:

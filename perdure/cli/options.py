@@ -33,3 +33,7 @@ Metrics = Annotated[
     str | None, Option(metavar="[HOST:]PORT", help="Serve metrics and health probes.")
 ]
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the results go.")]
+Imports = Annotated[
+    list[str] | None,
+    Option("--import", metavar="MODULE_OR_FILE", help="Code of yours that it may run."),
+]

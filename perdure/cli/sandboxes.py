@@ -3,14 +3,15 @@
 from contextlib import aclosing
 
 from perdure.cli.terminal import run_until_signal, say
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, Fault
 from perdure.core.text import count
 from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
 from perdure.journal.store import open_store
 from perdure.recipe.resolve import Setting, resolve
-from perdure.recipe.sandboxes import Pools
-from perdure.sandboxes.pools import Providers
+from perdure.recipe.schema import Pools
+from perdure.sandboxes.pools import provider_of
 from perdure.sandboxes.sandbox import Label
 from perdure.workers.connection import Location
 
@@ -30,9 +31,9 @@ def sweep(source: str, settings: list[Setting], run: str | None, remove: bool, f
 
 async def _sweep(pools: Pools, run: str | None, remove: bool, force: bool) -> None:
     journal, states = Journal(open_store(Location.find().store)), dict[str, str]()
-    async with aclosing(Providers()) as providers:
-        for provider in (providers[pool] for pool in pools.given):
-            for id, label in await provider.find():
+    async with aclosing(Connections()) as connections:
+        for provider in (provider_of(pool, connections) for pool in pools.given):
+            for id, label in await provider.find(None):
                 if id in states or run not in (None, label.episode.partition(".")[0]):
                     continue
                 states[id] = await _state(journal, label)

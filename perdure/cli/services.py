@@ -9,9 +9,10 @@ from contextlib import aclosing, asynccontextmanager
 from temporalio.client import Client
 
 from perdure.cli.terminal import run_until_signal, say, start_logging
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput
+from perdure.core.registry import import_plugins
 from perdure.core.urls import check_model_url
-from perdure.environments.catalog import Catalog
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import POOL_NAME
@@ -47,20 +48,22 @@ def episodes(imports: list[str], slots: int, grace: float, metrics: str | None) 
     @asynccontextmanager
     async def worker(temporal: Client, journal: Journal) -> AsyncIterator[Tasks]:
         async with (
-            aclosing(catalog),
-            episode_worker(temporal, journal, catalog, shared, slots, grace) as tasks,
+            aclosing(Connections()) as connections,
+            episode_worker(temporal, journal, connections, shared, slots, grace) as tasks,
         ):
             yield tasks
 
-    catalog, shared = Catalog(), queues.shared()
+    shared = queues.shared()
     for source in imports:
-        catalog.add_module(source)
+        import_plugins(source)
     start_logging(verbose=True)
     service = Service(Location.find(), shared.episodes, metrics, say)
     run_until_signal(service.run(worker, grace))
 
 
-def model(url: str, pool: str, slots: int, grace: float, metrics: str | None) -> None:
+def model(
+    url: str, pool: str, imports: list[str], slots: int, grace: float, metrics: str | None
+) -> None:
     @asynccontextmanager
     async def worker(temporal: Client, journal: Journal) -> AsyncIterator[Tasks]:
         async with (
@@ -75,5 +78,7 @@ def model(url: str, pool: str, slots: int, grace: float, metrics: str | None) ->
         server, queue = ModelServer(check_model_url(url)), queues.shared(pool).model
     except ValueError as error:
         raise BadInput(f"--model-url: {error}.") from None
+    for source in imports:
+        import_plugins(source)
     start_logging(verbose=True)
     run_until_signal(Service(Location.find(), queue, metrics, say, server.up).run(worker, grace))

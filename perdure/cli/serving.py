@@ -9,14 +9,14 @@ from aiohttp import web
 
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.client.runtime import Runtime
-from perdure.client.validate import check_environment
+from perdure.client.validate import Draft, draft_of
 from perdure.core.errors import BadInput
+from perdure.integrations.nemo_gym.routing import routing_of
 from perdure.integrations.nemo_gym.serve.app import Options, Routes
 from perdure.integrations.nemo_gym.serve.episodes import Episodes
-from perdure.journal.plan import needs_model
+from perdure.integrations.nemo_gym.server import GymServers
 from perdure.journal.store import check_store
 from perdure.recipe.resolve import Setting, resolve
-from perdure.recipe.schema import Recipe
 from perdure.results.rollout import SERVER
 from perdure.workers.connection import Location
 from perdure.workers.monitor import monitored
@@ -27,12 +27,12 @@ def serve(
 ) -> None:
     start_logging(verbose)
     recipe = resolve(source, [*settings, Setting("repeats", 1, "serve")]).check()
-    check_environment(recipe)
-    for name in (*options.agent_names, *recipe.environment.routes):
+    draft = draft_of(recipe)
+    for name in (*options.agent_names, *routing_of(recipe).routes):
         if name in (SERVER, "head_server") or not re.fullmatch(r"[\w.:/-]+", name):
             raise BadInput(f"Gym's collector cannot route to an agent named {name!r}. Rename it.")
     with _listener(options) as listener:
-        run_until_signal(_serve(recipe, options, listener, metrics))
+        run_until_signal(_serve(draft, options, listener, metrics))
 
 
 def _listener(options: Options) -> socket.socket:
@@ -45,14 +45,14 @@ def _listener(options: Options) -> socket.socket:
 
 
 async def _serve(
-    recipe: Recipe, options: Options, listener: socket.socket, metrics: str | None
+    draft: Draft, options: Options, listener: socket.socket, metrics: str | None
 ) -> None:
     async with monitored(metrics), aclosing(Runtime(Location.find())) as runtime:
-        servers = runtime.workers.catalog.servers
+        recipe, servers = draft.recipe, runtime.workers.connections.get(GymServers)
         if not runtime.location.address:
-            if needs_model(recipe, None):
+            if draft.needs_model:
                 recipe = await runtime.workers.pin_model(recipe, None)
-            await runtime.workers.reach_environment(recipe)
+            await runtime.workers.reach_environment(draft)
         await check_store(runtime.journal.store)
         ui_url = (await runtime.connection()).ui_url
         host, port = listener.getsockname()[:2]

@@ -2,16 +2,17 @@
 
 import asyncio
 import shlex
+from contextlib import suppress
 from urllib.parse import quote
 
 from perdure.cli.folder import Folder
 from perdure.cli.progress import progress
-from perdure.cli.server_metrics import server_metrics
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import say
 from perdure.client.runtime import Runtime
-from perdure.core.errors import PerdureError
+from perdure.core.errors import PerdureError, Unavailable
 from perdure.core.text import count
+from perdure.environments.backend import backend_of
 from perdure.journal.run import NEVER_WORKED, RunState
 from perdure.results.output_files import FAILURES, ROLLOUTS, OutputFiles
 from perdure.workflows import attributes
@@ -74,8 +75,11 @@ async def _follow(
         _sum_up(state, folder)
         raise
     await files.close()
-    if by_route := await server_metrics(runtime, state, folder.path):
-        files.write_metrics(by_route)
+    # Whoever attaches to a run need not have the code of its environment.
+    with suppress(Unavailable):
+        backend = backend_of(state.plan.recipe, runtime.workers.connections)
+        if groups := await backend.metrics(runtime.journal, state, folder.path / ROLLOUTS):
+            files.write_metrics(groups)
     _sum_up(state, folder)
 
 

@@ -27,7 +27,7 @@ async def play(
             where = state.plan, EpisodeId(run, *slot), state.running[slot]
             supervisor = EpisodeSupervisor(await runtime.serve(state), runtime.journal, *where)
             tools = runtime.track_records[
-                state.plan.code, recipe.environment.model_dump_json(), recipe.limits
+                recipe.environment.digest, recipe.environment.model_dump_json(), recipe.limits
             ]
             which = hash(json.dumps((await runtime.journal.row(state.plan, 0)).fields))
             entry = Entry(ended=[await tools.judged(which, supervisor.result())])

@@ -6,22 +6,19 @@ from contextlib import AsyncExitStack, suppress
 
 from temporalio.client import Client
 
+from perdure.agents.agent import agent_of
 from perdure.client.revisions import code_changed
+from perdure.client.validate import Draft
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, Fault, PerdureError, Unavailable, Unreachable
 from perdure.core.urls import check_model_url
-from perdure.environments.catalog import Catalog, load
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.harbor.trial import passed_variables
-from perdure.integrations.nemo_gym.agent import reach_agent
-from perdure.integrations.nemo_gym.routing import urls
-from perdure.integrations.osworld.options import DESKTOP
-from perdure.integrations.osworld.places import AtUrl
+from perdure.environments.backend import backend_of
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.models.server import ModelServer
-from perdure.recipe.sandboxes import Pool
 from perdure.recipe.schema import ModelSpec, Recipe
-from perdure.recipe.secrets import agent_variables
+from perdure.sandboxes.pools import provider_of
+from perdure.sandboxes.variables import passed_variables
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
 from perdure.workers.serving import Tasks
@@ -29,7 +26,7 @@ from perdure.workers.serving import Tasks
 
 class LocalWorkers:
     def __init__(self, journal: Journal, model_url: str | None) -> None:
-        self.catalog = Catalog()
+        self.connections = Connections()
         self._journal, self.model_url = journal, model_url
         self._servers: dict[str, ModelServer] = {}
         self._running: dict[str, tuple[AsyncExitStack, Tasks]] = {}
@@ -63,22 +60,18 @@ class LocalWorkers:
                 raise Unreachable(f"{down} Start it, or give the right URL.") from None
         return server
 
-    async def reach_environment(
-        self, recipe: Recipe, needs: dict[str, Pool] | None = None, *, agent: bool = True
-    ) -> None:
-        """Raises BadInput unless this process can use the recipe's servers and sandboxes."""
-        await asyncio.gather(*(self.catalog.servers[u].reach() for u in urls(recipe.environment)))
-        if agent:
-            agent_variables(recipe)
-        if agent and (url := recipe.agent.url):
-            await reach_agent(self.catalog.servers[url])
-        if url := recipe.environment.fixed_desktop:
-            return await AtUrl(url).reach()
-        pools = needs.items() if needs else [("A task", pool) for pool in recipe.sandboxes.given]
-        for task, pool in pools if recipe.environment.type in (HARBOR, DESKTOP) else ():
+    async def reach_environment(self, draft: Draft) -> None:
+        """Raise BadInput unless this process can use the draft's servers and sandboxes."""
+        recipe, traits = draft.recipe, draft.traits.environment
+        await backend_of(recipe, self.connections).reach()
+        if draft.needs_model:
+            await agent_of(recipe).reach(self.connections)
+        if traits.fixed or not traits.runs_commands:
+            return
+        for task, pool in draft.pools.items() or [("A task", p) for p in recipe.sandboxes.given]:
             try:
                 passed_variables(recipe)
-                await self.catalog.providers[pool].find(owner="nobody")
+                await provider_of(pool, self.connections).find("nobody")
             except Fault as fault:
                 raise Unreachable(f"{task} cannot have its sandbox. {fault}") from None
 
@@ -87,13 +80,10 @@ class LocalWorkers:
 
     async def start(self, temporal: Client, plan: Plan, *, model: bool) -> None:
         queues, slots, journal = plan.queues, plan.recipe.concurrency, self._journal
-        if not self.catalog.has(plan.recipe.environment.type, plan.code):
-            if (code := load(plan.recipe.environment.type)).digest != plan.code:
-                raise code_changed(plan)
-            self.catalog.add(code)
+        _load_plugins(plan)
         if queues.episodes not in self._running:
             stack, tasks = self._running[queues.episodes] = AsyncExitStack(), []
-            worker = episode_worker(temporal, journal, self.catalog, queues, slots)
+            worker = episode_worker(temporal, journal, self.connections, queues, slots)
             tasks += await stack.enter_async_context(worker)
         if model and plan.needs_model and queues.model not in self._running:
             server = self._server(self._url(plan.recipe, None))
@@ -112,7 +102,7 @@ class LocalWorkers:
     async def aclose(self) -> None:
         await self._stop(list(self._running))
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
-        await self.catalog.aclose()
+        await self.connections.aclose()
 
     async def _stop(self, queues: list[str]) -> None:
         stacks = [self._running.pop(queue)[0] for queue in queues if queue in self._running]
@@ -134,3 +124,15 @@ class LocalWorkers:
             return check_model_url(url)
         except ValueError as error:
             raise BadInput(f"The model URL: {error}.") from None
+
+
+def _load_plugins(plan: Plan) -> None:
+    """A self-contained run is the user's own, so the code that it names may be imported."""
+    for key, section in plan.recipe.plugin_sections():
+        # A run that is only graded again has no use for its agent or its model's API.
+        if key in plan.recipe.digests and (plan.needs_model or key not in ("agent", "model")):
+            try:
+                section.find()
+            except Unavailable:
+                if section.SEAM.load(section.plugin_name).digest != section.digest:
+                    raise code_changed(plan, section) from None

@@ -44,7 +44,7 @@ async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
     workflows = []
     for slot, round in list((await journal.refresh(state)).running.items()):
         id = EpisodeId(state.plan.run, *slot)
-        if state.plan.recipe.agent.detached:
+        if state.plan.traits.agent.external:
             calls = [c for c in await all_calls(journal, id) if c.api != "tool" and not c.answered]
             workflows += [call_id(id, call.source) for call in calls]
         else:

@@ -1,12 +1,15 @@
 """From a draft to a run's stored plan, and which changes a run accepts."""
 
 import json
-import re
 import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from perdure.client.validate import Draft
-from perdure.core.errors import BadInput
+from perdure.core.errors import BadInput, Unavailable
+from perdure.core.plugins import MAY_CHANGE, Options
+from perdure.core.registry import short_name
 from perdure.core.text import count, one_line
 from perdure.core.types import Json
 from perdure.journal.journal import Journal
@@ -16,16 +19,7 @@ from perdure.journal.snapshot import Snapshot
 from perdure.journal.store import check_store
 from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.secrets import same_setting
-
-_FREE = re.compile(
-    r"dataset|tasks|concurrency|dispatch|repeats|limit|agent\.prompt|limits\.machine"
-    r"|model\.(url|stream|key_variable|headers\..*)"
-    r"|agent\.(url|gateway|gateway_url)|desktop\.build"
-    r"|environment\.(url|routes\..*|recovery|max_restarts|pass_env)"
-    r"|sandboxes\.\w+\.(url|sandbox_url|domain|key_variable|expiry)",
-    re.DOTALL,
-)
-_CODE = "the environment's code"
+from perdure.recipe.section import PluginSection, Section
 
 
 def first_plan(run: str, draft: Draft, queues: Queues) -> Plan:
@@ -33,7 +27,7 @@ def first_plan(run: str, draft: Draft, queues: Queues) -> Plan:
     return Plan(
         run=run,
         recipe=draft.recipe,
-        code=draft.code.digest,
+        traits=draft.traits,
         prompt=draft.prompt,
         origin=draft.origin,
         salt=secrets.token_hex(16),
@@ -53,8 +47,8 @@ async def next_plan(journal: Journal, run: RunState, draft: Draft, *, amending: 
         )
         raise _differs(old, "the origin", was_from, now_from)
     _check_same_recipe(run, draft.recipe, amending)
-    if draft.code.digest != old.code and not amending:
-        raise code_changed(old)
+    if (changed := changed_code(old.recipe, draft.recipe)) and not amending:
+        raise code_changed(old, changed[0])
     if draft.prompt and old.prompt and draft.prompt.digest != old.prompt.digest:
         was, now = (f"{prompt.name} ({prompt.digest})" for prompt in (old.prompt, draft.prompt))
         raise _differs(old, "the prompt", was, now)
@@ -63,7 +57,7 @@ async def next_plan(journal: Journal, run: RunState, draft: Draft, *, amending: 
         raise _differs(old, "repeats", old.recipe.repeats, draft.recipe.repeats)
     update: Json = {
         "recipe": draft.recipe,
-        "code": draft.code.digest,
+        "traits": draft.traits,
         "amended": tuple(dict.fromkeys([*old.amended, *amended])),
     }
     if draft.snapshot:
@@ -94,16 +88,13 @@ async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | Non
 
 def amendments(old: Plan, draft: Draft) -> list[str]:
     """The changes that only a retry accepts."""
-    was, now = old.recipe.limits, draft.recipe.limits
-    limits = [f"limits.{key}" for key, limit in was if limit != getattr(now, key)]
-    limits = [key for key in limits if not _FREE.fullmatch(key)]
-    return limits + [_CODE] * (draft.code.digest != old.code)
+    limits = [key for key in differences(old.recipe, draft.recipe) if key.startswith("limits.")]
+    code = [f"the {section.SEAM.noun}'s code" for section in changed_code(old.recipe, draft.recipe)]
+    return limits + code
 
 
 def _check_same_recipe(run: RunState, recipe: Recipe, amending: bool) -> None:
-    was, now = essence(run.plan.recipe), essence(recipe)
-    for key in [key for key in was | now if not same_setting(key, was.get(key), now.get(key))]:
-        before, after = was.get(key), now.get(key)
+    for key, (before, after) in differences(run.plan.recipe, recipe).items():
         raised = key.startswith("limits.") and before and (after is None or after > before)
         # A wrong model name or request field can be mended while there is no sample to mix with.
         unsampled = key.startswith("model.") and key != "model.pool" and run.never_answered
@@ -117,18 +108,51 @@ def _check_same_recipe(run: RunState, recipe: Recipe, amending: bool) -> None:
             raise _differs(run.plan, key, before, after, hint)
 
 
-def code_changed(plan: Plan) -> BadInput:
+def changed_code(old: Recipe, new: Recipe) -> list[PluginSection]:
+    """List the plug-ins of the user's whose code is no longer what it was."""
+    sections = dict(old.plugin_sections())
+    return [sections[key] for key, digest in old.digests.items() if new.digests.get(key) != digest]
+
+
+def code_changed(plan: Plan, section: PluginSection) -> BadInput:
     return BadInput(
-        f"The code of {plan.recipe.environment.type} has changed since run {plan.run} began. "
+        f"The code of {section.plugin_name} has changed since run {plan.run} began. "
         "Restore it, start a new run elsewhere, or use `perdure retry`, which accepts mended code."
     )
 
 
 def essence(recipe: Recipe) -> Json:
-    """The keys that shape results. Code and tasks are compared by content, so files may move."""
-    leaves = flatten(recipe.model_dump())
-    leaves["environment.type"] = recipe.environment.type.rpartition(":")[2]
-    return {key: value for key, value in leaves.items() if not _FREE.fullmatch(key) and value != {}}
+    """Give the keys that shape results. Paths are not among them, as files may move."""
+    return _essence(recipe, recipe)
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """Give the old and the new value of each key that shapes results and has changed."""
+    was, now = _essence(old, new), _essence(new, new)
+    pairs = {key: (was.get(key), now.get(key)) for key in was | now}
+    return {key: pair for key, pair in pairs.items() if not same_setting(key, *pair)}
+
+
+def _essence(recipe: Recipe, loaded: Recipe) -> Json:
+    """`loaded` is a recipe whose plug-ins this process has, and which says what may change."""
+    leaves, free = flatten(recipe.model_dump()), tuple(f"{key}." for key in _may_change(loaded))
+    for key, section in recipe.plugin_sections():
+        leaves[f"{key}.{section.KEY}"] = short_name(section.plugin_name)
+    return {k: value for k, value in leaves.items() if not f"{k}.".startswith(free) and value != {}}
+
+
+def _may_change(section: Section, prefix: str = "") -> Iterator[str]:
+    kinds: list[tuple[str, type[Options]]] = [(prefix, type(section))]
+    if isinstance(section, PluginSection):
+        with suppress(Unavailable):
+            kinds.append((prefix, section.plugin().Options))
+    if isinstance(section, Recipe):
+        kinds += [(f"{key}.", kind) for key, kind in section.environment.plugin().sections.items()]
+    for before, kind in kinds:
+        yield from (before + k for k, f in kind.model_fields.items() if MAY_CHANGE in f.metadata)
+    for name, part in section:
+        if isinstance(part, Section):
+            yield from _may_change(part, f"{prefix}{name}.")
 
 
 def _differs(old: Plan, key: str, was: Any, now: Any, hint: str = "") -> BadInput:

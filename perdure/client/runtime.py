@@ -24,7 +24,7 @@ from perdure.core.log import log
 from perdure.core.types import EpisodeId, Outcome
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal, UnknownRun, retry_io
-from perdure.journal.plan import Plan, Queues, needs_model
+from perdure.journal.plan import Plan, Queues
 from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
 from perdure.results.rollout import outcome_of
@@ -93,7 +93,7 @@ class Runtime:
             with suppress(UnknownRun):
                 old = await self.find(run)
             was = old.plan if old else None
-            if (was.queues if was else own).private and needs_model(draft.recipe, draft.origin):
+            if (was.queues if was else own).private and draft.needs_model:
                 draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
             if old:
                 plan = await next_plan(self.journal, old, draft, amending=amending)
@@ -102,7 +102,6 @@ class Runtime:
                 state = RunState(first_plan(run, draft, own))
             await self._check_reach(state, draft, amending)
             if await store_plan(self.journal, state.plan, draft, was):
-                self.workers.catalog.add(draft.code)
                 return state
 
     async def serve(self, state: RunState) -> Client:
@@ -196,7 +195,7 @@ class Runtime:
         if plan.needs_model and plan.recipe.model.url and (unfinished or retried - {"verify"}):
             await self.workers.reach(plan.recipe.model.url, plan.recipe.model)
         if unfinished or retried:
-            await self.workers.reach_environment(plan.recipe, draft.needs, agent=plan.needs_model)
+            await self.workers.reach_environment(draft)
 
     async def _let_go(self, state: RunState) -> None:
         """Keep the run's own workers just long enough for its workflow to close."""

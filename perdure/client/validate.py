@@ -1,163 +1,127 @@
 """From a recipe and its tasks to a draft. Everything is checked before anything is stored."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from perdure.agents import prompts
+from perdure.agents.agent import agent_of
 from perdure.core import keys
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput
+from perdure.core.registry import DATASET_FORMATS, short_name
+from perdure.core.traits import Traits
 from perdure.core.types import Json
-from perdure.environments.backend import EnvironmentBackend
-from perdure.environments.catalog import Code, load
-from perdure.environments.environment import Environment
-from perdure.environments.python_backend import PythonBackend
-from perdure.integrations.harbor.dataset import Tasks
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.nemo_gym.backend import GymBackend
-from perdure.integrations.nemo_gym.routing import GYM, urls
-from perdure.integrations.nemo_gym.server import GymServers
-from perdure.integrations.osworld.dataset import DesktopTasks
-from perdure.integrations.osworld.options import DESKTOP
-from perdure.journal.plan import Origin, Prompt
+from perdure.environments.backend import EnvironmentBackend, backend_of
+from perdure.journal.plan import Origin, Prompt, needs_model
 from perdure.journal.snapshot import Snapshot
 from perdure.models.request import APIS
 from perdure.recipe import secrets
-from perdure.recipe.dataset import TaskSource, read_rows
+from perdure.recipe.dataset import DatasetFormat, TaskSource
+from perdure.recipe.json_rows import read_rows
 from perdure.recipe.rows import flat_row, params_of, prompt_of
-from perdure.recipe.sandboxes import Pool
-from perdure.recipe.schema import Recipe
+from perdure.recipe.schema import Pool, Recipe
 
 
 @dataclass(frozen=True)
 class Draft:
+    """A run that has been checked, and has yet to be stored."""
+
     recipe: Recipe
-    code: Code
-    snapshot: Snapshot | None
-    """None keeps the tasks and the prompt that the run already has."""
-    prompt: Prompt | None = None
-    needs: dict[str, Pool] | None = None
-    """The sandbox pools that its tasks use, each under a task's name."""
+    traits: Traits
     origin: Origin | None = None
+    snapshot: Snapshot | None = None
+    """With None, the run keeps the tasks and the prompt that it already has."""
+    prompt: Prompt | None = None
+    pools: dict[str, Pool] = field(default_factory=dict)
+    """The sandbox pools that its tasks use, each under a task's name."""
+
+    @property
+    def needs_model(self) -> bool:
+        return needs_model(self.traits, self.origin)
+
+
+def draft_of(recipe: Recipe, origin: Origin | None = None) -> Draft:
+    """Check that the parts of a recipe suit one another. This reads no task."""
+    secrets.watch(recipe)
+    backend, agent = backend_of(recipe, Connections()), agent_of(recipe)
+    backend.check()
+    agent.check(backend)
+    if backend.traits.runs_commands and recipe.limits.command >= recipe.limits.tool:
+        raise BadInput("limits.command is not under limits.tool. Raise limits.tool.")
+    if backend.traits.fixed:
+        recipe = recipe.model_copy(update={"concurrency": 1})
+    return Draft(recipe, Traits(environment=backend.traits, agent=agent.traits), origin)
 
 
 @contextmanager
 def drafted(recipe: Recipe, tasks: TaskSource | None) -> Iterator[Draft]:
-    code, resources = _checked(recipe)
-    prompt = prompts.load(recipe.agent)
+    """Check a recipe and its tasks, which are by default its dataset."""
+    draft, prompt = draft_of(recipe), _prompt(recipe)
     if (source := recipe.dataset if tasks is None else tasks) is None:
         raise BadInput("There are no tasks. Give the recipe a `dataset`, or pass --dataset.")
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    backend, keys_in = backend_of(recipe, Connections()), keys.finder()
+    dataset = _dataset(recipe, backend, path or recipe.dataset)
     with closing(Snapshot()) as snapshot:
-        rows: Iterable[tuple[str, Any]] = read_rows(source)
-        check = partial(_row, recipe, resources, keys.finder())
-        if folders := _own_tasks(recipe, path or recipe.dataset):
-            rows, check = folders.rows() if path else rows, partial(_task, folders, check, snapshot)
-        snapshot.fill(islice(rows, recipe.limit), check)
+        snapshot.fill(
+            islice(dataset.rows(Path(path)) if path else read_rows(source), recipe.limit),
+            lambda given: dataset.complete(_row(backend, keys_in, given), snapshot.keep),
+        )
         if not snapshot.tasks:
             name = f" {path}" if path else ""
-            raise BadInput(f"The dataset{name} has no rows. Write one JSON object a line.")
-        yield Draft(recipe, code, snapshot, prompt, folders.needs if folders else None)
-
-
-def check_environment(recipe: Recipe) -> Code:
-    return _checked(recipe)[0]
+            cure = "Add some." if recipe.dataset_format else "Write one JSON object a line."
+            raise BadInput(f"The dataset{name} has no rows. {cure}")
+        yield replace(draft, snapshot=snapshot, prompt=prompt, pools=dataset.pools)
 
 
 def row_checker(recipe: Recipe) -> Callable[[Any], Json]:
-    """It gives a row in its flat form, or raises ValueError, naming the field."""
-    resources, folders = _checked(recipe)[1], _own_tasks(recipe, recipe.dataset)
-    if folders:
-        folders.rows()
-        prompts.load(recipe.agent)
+    """Give a function that flattens a row from a caller, or raises ValueError naming the field."""
+    backend = backend_of(recipe, Connections())
+    check_listed = _dataset(recipe, backend, recipe.dataset).row_check()
+    _prompt(recipe)
 
     def check(given: Any) -> Json:
-        row = _row(recipe, resources, keys.found_in, given)
-        if folders:
-            folders.named(row)
+        row = _row(backend, keys.found_in, given)
+        if check_listed:
+            check_listed(row)
         return row
 
     return check
 
 
-def _own_tasks(recipe: Recipe, dataset: str | None) -> Tasks | DesktopTasks | None:
-    """For the environments whose tasks are not plain rows."""
-    kinds: dict[str, type[Tasks | DesktopTasks]] = {HARBOR: Tasks, DESKTOP: DesktopTasks}
-    return kinds[kind](recipe, dataset) if (kind := recipe.environment.type) in kinds else None
+def _prompt(recipe: Recipe) -> Prompt | None:
+    if not (loaded := agent_of(recipe).load_prompt()):
+        return None
+    name, fields = loaded
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
+    return Prompt(name=name, digest=digest, fields=fields)
 
 
-def _checked(recipe: Recipe) -> tuple[Code, EnvironmentBackend | None]:
-    """A Harbor task or a desktop has no resources until it has a run."""
-    secrets.watch(recipe)
-    code, spec = load(recipe.environment.type), recipe.environment
-    if spec.type != GYM and urls(spec):
-        raise BadInput(
-            f"The environment has a URL, but its type is {code.name}, which runs in the worker. "
-            "Set environment.type to gym, or remove the URL."
-        )
-    if code.kind is None and spec.fields:
-        raise BadInput("environment.fields is for a Python class. Remove it.")
-    if spec.reward_key and spec.type != HARBOR:
-        raise BadInput("environment.reward_key is for task folders. Remove it.")
-    if (spec.type == DESKTOP) != (recipe.agent.type == "computer-use"):
-        raise BadInput(
-            "The environment desktop and the agent computer-use need each other. "
-            "Set both, or start from the recipe osworld."
-        )
-    if spec.type in (HARBOR, DESKTOP):
-        if recipe.limits.command >= recipe.limits.tool:
-            raise BadInput("limits.command is not under limits.tool. Raise limits.tool.")
-        return code, None
-    agent = recipe.agent
-    if agent.in_sandbox:
-        raise BadInput(
-            f"The environment {code.name} has no sandbox for agent.command to run in. "
-            "To run it on the worker's own machine, unconfined, set agent.host to true."
-        )
-    if agent.type in ("mini-swe", "oracle") or recipe.tasks or agent.sandbox_provider:
-        what = "agent.sandbox_provider" if agent.sandbox_provider else f"The agent {agent.type}"
-        what = "--task" if recipe.tasks else what
-        raise BadInput(f"{what} is for task folders. Use the recipe harbor, or leave it out.")
-    if code.kind is None:
-        if not urls(spec):
-            raise BadInput(
-                "This recipe needs a NeMo Gym resources server. Give its URL with "
-                "--environment-url, or as environment.url or environment.routes in the recipe."
-            )
-        return code, GymBackend(spec, GymServers())
-    resources = PythonBackend(code.kind, spec.fields)
-    if code.kind.verify is Environment.verify and not recipe.skip_verification:
-        raise BadInput(
-            f"{code.kind.__name__} has no verify(self, task, response). "
-            "Write one that returns the reward, or pass --skip-verification."
-        )
-    return code, resources
+def _dataset(recipe: Recipe, backend: EnvironmentBackend, path: str | None) -> DatasetFormat:
+    given, own = recipe.dataset_format, backend.dataset_format
+    if given and own and given.type != own:
+        name = short_name(recipe.environment.type)
+        raise BadInput(f"The environment {name} reads its own tasks. Remove dataset_format.")
+    kind: type[DatasetFormat] = given.plugin() if given else DATASET_FORMATS.load(own or "json").cls
+    if recipe.tasks and not kind.selects_tasks:
+        raise BadInput("--task is for task folders. Use the recipe harbor, or leave it out.")
+    return kind(recipe, path)
 
 
-def _row(
-    recipe: Recipe,
-    resources: EnvironmentBackend | None,
-    keys_in: Callable[[Json], list[str]],
-    given: Any,
-) -> Json:
-    row = flat_row(given, needs_prompt=bool(resources and not resources.may_prompt))
+def _row(backend: EnvironmentBackend, keys_in: Callable[[Json], list[str]], given: Any) -> Json:
+    row = flat_row(given, needs_prompt=not backend.traits.gives_prompt)
     # To cut it out would change the task, and so the score.
     if names := keys_in(row):
         raise ValueError(
             f"it holds the value of {names[0]}, and no key is stored or sent to a model. "
             "Take it out of the row, or unset the variable if it is no secret"
         )
-    if resources:
-        resources.check_row(row)
-    APIS[recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)
+    backend.check_row(row)
+    APIS[backend.recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)
     return row
-
-
-def _task(
-    folders: Tasks | DesktopTasks, check: Callable[[Any], Json], snapshot: Snapshot, given: Any
-) -> Json:
-    return folders.whole(check(given), snapshot.keep)

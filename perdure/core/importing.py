@@ -7,9 +7,10 @@ import sys
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from perdure.core.errors import BadInput
-from perdure.environments.user_code import describe
+from perdure.core.tracebacks import describe
 
 _sources: dict[str, bytes] = {}
 _folders: set[Path] = set()
@@ -18,7 +19,7 @@ _folders: set[Path] = set()
 def import_user_code(source: str) -> ModuleType:
     path, is_file = Path(source).expanduser().resolve(), source.endswith(".py")
     if is_file and not path.is_file():
-        raise BadInput(f"The environment file {path} does not exist. Check the path.")
+        raise BadInput(f"The file {path} does not exist. Check the path.")
     folder = path.parent if is_file else Path.cwd()
     # Last on the path, the user's neighbouring files can hide no installed package.
     if str(folder) not in sys.path:
@@ -34,7 +35,7 @@ def import_user_code(source: str) -> ModuleType:
 
 
 @cache
-def digest_of(kind: type) -> str:
+def digest_of(kind: Any) -> str:
     """Of the file that defines the class, as it was when the class was loaded or first used."""
     path = Path(getattr(sys.modules[kind.__module__], "__file__", None) or "")
     if source := _sources.get(kind.__module__) or (path.is_file() and path.read_bytes()):
@@ -73,5 +74,5 @@ def _check_neighbours(folder: Path) -> None:
             if theirs.name == ours.name and theirs.parent in others:
                 raise BadInput(
                     f"{ours} cannot be imported beside {theirs}, which has the same name. "
-                    "Rename one, or run the two environments in separate processes."
+                    "Rename one, or run the two projects in separate processes."
                 )

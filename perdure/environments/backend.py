@@ -1,18 +1,27 @@
 """The seam between steps and any kind of environment: Python, a remote server, a sandbox."""
 
 import json
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from pathlib import Path
+from typing import ClassVar, TypeAlias
 
-from perdure.core.errors import Fault, suggest
+from perdure.core.connections import Connections
+from perdure.core.errors import LOST, Fault, suggest
+from perdure.core.plugins import Options, Plugin
 from perdure.core.text import shorten
+from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import EpisodeId, Json, Response, StepName, Task, ToolCall, Verdict
 from perdure.journal.episode import Episode
 from perdure.journal.files import Files, digest_of
 from perdure.journal.inputs import row_for_server
+from perdure.journal.journal import Journal
 from perdure.journal.keyless import cut_and_logged
 from perdure.journal.plan import Plan, Row
+from perdure.journal.run import Result, RunState
+from perdure.recipe.schema import Recipe
+from perdure.sandboxes.sandbox import Workspace
 
 Content: TypeAlias = str | list[Json]
 """Text, or Responses API content parts."""
@@ -38,6 +47,28 @@ class Session:
     """What the seed added to the prompt."""
     maybe_repeat: bool = False
     """Whether an earlier attempt may have done some of the step's work."""
+    salt: str = ""
+    """A secret of the run's, from which names are made that no other run or agent can guess."""
+    prompt: Json = field(default_factory=dict)
+    """The fields of the agent's prompt, if it has one."""
+
+
+@dataclass(frozen=True)
+class SeedResult:
+    content: Content | None
+    """What the model is told after the row's prompt, if anything."""
+    state: Json
+    """What later steps find in `session.state`."""
+    unlabelled: bool = False
+    """The seed may have made something that only its state, not the episode's id, leads back to."""
+    stepwise: bool = False
+    """The environment takes each whole reply of the model as one call."""
+    machine: str | None = None
+    """The one machine that can go on with this session."""
+    agent_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "content", cut_and_logged(self.content))
 
 
 @dataclass(frozen=True)
@@ -49,17 +80,11 @@ class ToolResult:
     error: str | None = None
     """The kind of mistake that the agent made."""
     cause: str | None = None
-    """For the user, if a broken tool or too short a limit would look the same as that mistake."""
-    unlabelled: bool = False
-    """A seed may have made something that only its state, not the episode's id, leads back to."""
-    stepwise: bool = False
-    """From a seed: the environment takes each whole reply of the model as one call."""
+    """The user is told this, if a broken tool or too short a limit would look like that mistake."""
     turn: tuple[Json, ...] | None = None
-    """From such an environment: the items that answer the reply, and whether that was the last."""
+    """A stepwise environment answers a reply with these items."""
     ending: str | None = None
-    machine: str | None = None
-    """From a seed: the one machine that can go on with this session."""
-    agent_limit: float | None = None
+    """The termination, if this call has ended the agent's part."""
 
     def __post_init__(self) -> None:
         # Here, before an agent shortens it and before a replay compares it with the record.
@@ -81,46 +106,89 @@ class Logged(Verdict):
     """An archive to keep with the episode."""
 
 
-class EnvironmentBackend(Protocol):
-    """Holds nothing of any one episode. Methods raise `Fault`; a model's mistake is content."""
+class EnvironmentBackend(Plugin):
+    """Runs one kind of environment. It is made anew for each step, and holds nothing itself.
 
-    @property
-    def tools(self) -> tuple[Json, ...]:
-        """Offered when the row has none of its own."""
+    Methods raise `Fault` when the step cannot be done. A model's mistake is a result, not a fault.
+    """
 
-    @property
-    def may_prompt(self) -> bool:
-        """Whether the seed can supply the prompt, so that rows need none."""
+    tools: tuple[Json, ...] = ()
+    """The tools that are offered when the row has none of its own."""
+    traits = EnvironmentTraits()
+    dataset_format: ClassVar[str | None] = None
+    """The only format that its tasks come in, if there is one."""
+    sections: ClassVar[Mapping[str, type[Options]]] = {}
+    """The top-level sections that it adds to a recipe."""
 
-    @property
-    def survives_close(self) -> bool:
-        """Whether the saved state is still all there is to know after `close`."""
+    def __init__(self, recipe: Recipe, connections: Connections) -> None:
+        self.recipe, self.connections = recipe, connections
+        self.options = recipe.environment.options(self.Options)
 
-    @property
-    def tied(self) -> bool:
-        """Whether only the process that seeded a session can go on with it."""
+    @abstractmethod
+    async def seed(self, session: Session) -> SeedResult:
+        """Set up the episode's resources. An earlier attempt may have done so already."""
 
-    def check_row(self, row: Json) -> None:
-        """Before the run. Raises ValueError, naming the field."""
+    @abstractmethod
+    async def call(self, session: Session, call: ToolCall) -> ToolResult:
+        """Run one tool call. Every attempt at it has the same `session.position`."""
 
-    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
-        """After a fault: whether the step needs state that must now be given up for lost."""
-
-    async def seed(self, session: Session) -> ToolResult: ...
-
-    async def call(self, session: Session, call: ToolCall) -> ToolResult: ...
-
-    async def verify(self, session: Session, response: Response) -> Verdict: ...
+    @abstractmethod
+    async def verify(self, session: Session, response: Response) -> Verdict:
+        """Score the episode."""
 
     async def close(self, session: Session) -> None:
-        """May be called twice, and for a seed that never finished."""
+        """Release the resources. This may be called twice, and after a seed that never finished."""
+
+    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
+        """Say whether, after this fault, the step may be tried again only in a rebuilt session."""
+        return fault.kind == LOST
+
+    def wrecked(self, session: Session) -> ToolResult | None:
+        """Give the result of a call that has cost every session its state, if that is an ending."""
+        return None
+
+    def workspace(self, session: Session) -> Workspace:
+        """Give the episode's sandbox. A backend with the trait `lends_sandbox` has to."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise BadInput, before the run, if the recipe does not suit this environment."""
+
+    def check_row(self, row: Json) -> None:
+        """Raise ValueError, naming the field, for a row that cannot be run."""
+
+    async def reach(self) -> None:
+        """Raise BadInput, before the run, unless this process can use the servers that it needs."""
+
+    def files_of(self, row: Json) -> Iterable[str]:
+        """List the digests of the run's files that a row refers to, which a fork has to copy."""
+        return ()
+
+    def question_of(self, row: Json) -> object:
+        """Give what the model is asked beyond the row's prompt, which `rescore` may not change."""
+        return None
+
+    @classmethod
+    def summarize(cls, results: Sequence[Result]) -> Json:
+        """Give more figures for the run's summary, if it has the trait `summarizes`."""
+        return {}
+
+    async def metrics(self, journal: Journal, state: RunState, rollouts: Path) -> dict[str, Json]:
+        """Give a finished run's metrics, by the name of each group, in place of Perdure's own."""
+        return {}
+
+
+def backend_of(recipe: Recipe, connections: Connections) -> EnvironmentBackend:
+    backend: EnvironmentBackend = recipe.environment.plugin()(recipe, connections)
+    return backend
 
 
 def session_of(
     plan: Plan, row: Row, at: Episode, files: Files, maybe_repeat: bool = False
 ) -> Session:
     sent = row_for_server(plan, row, at.id.repeat)
-    rest = at.environment, files, sent, at.observation, maybe_repeat
+    prompt = plan.prompt.fields if plan.prompt else {}
+    rest = at.environment, files, sent, at.observation, maybe_repeat, plan.salt, prompt
     return Session(at.id, at.position, Task(row.fields), at.tools or (), *rest)
 
 

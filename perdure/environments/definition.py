@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from perdure.core.errors import BadInput, Fault, suggest
 from perdure.core.text import one_line
+from perdure.core.tracebacks import describe
 from perdure.core.types import Json
 from perdure.environments.environment import TOOL_MARK, Environment
 from perdure.environments.state import from_json, save
 from perdure.environments.tools import Tool
-from perdure.environments.user_code import describe
 
 _HOOKS = {"seed": ["task"], "verify": ["task", "response"], "close": []}
 
@@ -66,6 +66,6 @@ def _is_tool(member: Any) -> bool:
 def returns_something(method: Callable[..., Any]) -> bool:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, TypeError):
         return True
     return any(isinstance(node, ast.Return) and node.value for node in ast.walk(tree))

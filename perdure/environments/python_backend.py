@@ -4,33 +4,59 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
+from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
 from perdure.core import strict_json
-from perdure.core.errors import Fault, Permanent, ToolError, Transient, suggest
+from perdure.core.connections import Connections
+from perdure.core.errors import BadInput, Fault, Permanent, ToolError, Transient, suggest
+from perdure.core.plugins import Options
 from perdure.core.text import one_line, parse_json
+from perdure.core.tracebacks import describe
+from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import Json, Response, StepName, ToolCall, Verdict
-from perdure.environments.backend import TOOL_ERROR, Session, ToolResult, mistake, unknown_tool
+from perdure.environments.backend import (
+    TOOL_ERROR,
+    EnvironmentBackend,
+    SeedResult,
+    Session,
+    ToolResult,
+    mistake,
+    unknown_tool,
+)
 from perdure.environments.bad_values import BadValue, is_bad_value
 from perdure.environments.definition import check_class, returns_something, tools_of
 from perdure.environments.environment import Environment
 from perdure.environments.graders.grader import Grader
 from perdure.environments.state import from_json, save
-from perdure.environments.user_code import as_content, describe, invoke, still_running
+from perdure.environments.tools import Tool
+from perdure.environments.user_code import as_content, invoke, still_running
+from perdure.recipe.schema import Recipe
 
 
-class PythonBackend:
-    tied = False
+class PythonBackend(EnvironmentBackend):
+    class Options(Options):
+        fields: dict[str, JsonValue] = {}
 
-    def __init__(self, kind: type[Environment], fields: Json) -> None:
-        self._kind, self._fields = kind, fields
-        check_class(kind, fields)
-        self._tools = dict(tools_of(kind))
+    options: Options
+
+    def __init__(self, recipe: Recipe, connections: Connections) -> None:
+        super().__init__(recipe, connections)
+        kind: Any = recipe.environment.find()
+        self._kind: type[Environment] = kind
+        self._tools, self.traits = _inspected(kind)
         self.tools = tuple(tool.schema for tool in self._tools.values())
-        self.may_prompt = returns_something(kind.seed)
-        self.survives_close = kind.close is Environment.close
+
+    def check(self) -> None:
+        check_class(self._kind, self.options.fields)
+        if self._kind.verify is Environment.verify and not self.recipe.skip_verification:
+            raise BadInput(
+                f"{self._kind.__name__} has no verify(self, task, response). "
+                "Write one that returns the reward, or pass --skip-verification."
+            )
 
     def check_row(self, row: Json) -> None:
         if issubclass(self._kind, Grader):
@@ -39,13 +65,13 @@ class PythonBackend:
     def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
         return False
 
-    async def seed(self, session: Session) -> ToolResult:
+    async def seed(self, session: Session) -> SeedResult:
         with _faults("environment_error", "seed"):
             environment = self._restore(session)
             first = await invoke(session.episode, environment.seed, session.task)
             content = None if first is None else as_content(first, "seed")
-            unlabelled = not self.survives_close and not hasattr(environment, "_labelled")
-            return ToolResult(content, save(environment), unlabelled=unlabelled)
+            unlabelled = not self.traits.survives_close and not hasattr(environment, "_labelled")
+            return SeedResult(content, save(environment), unlabelled=unlabelled)
 
     async def call(self, session: Session, call: ToolCall) -> ToolResult:
         if refusal := unknown_tool(session, call):
@@ -81,7 +107,7 @@ class PythonBackend:
             )
 
     async def close(self, session: Session) -> None:
-        if not self.survives_close:
+        if not self.traits.survives_close:
             with _faults("environment_error", "close"):
                 await invoke(session.episode, self._restore(session).close)
             if names := still_running(session.episode):
@@ -90,9 +116,18 @@ class PythonBackend:
                 )
 
     def _restore(self, session: Session) -> Environment:
-        environment = from_json(self._kind, json.dumps(session.state or self._fields))
+        environment = from_json(self._kind, json.dumps(session.state or self.options.fields))
         object.__setattr__(environment, "_episode_id", str(session.episode))
         return environment
+
+
+@lru_cache(256)
+def _inspected(kind: type[Environment]) -> tuple[dict[str, Tool], EnvironmentTraits]:
+    traits = EnvironmentTraits(
+        state="records" if kind.close is Environment.close else "outside",
+        gives_prompt=returns_something(kind.seed),
+    )
+    return dict(tools_of(kind)), traits
 
 
 @contextmanager

@@ -6,15 +6,15 @@ from perdure.core.errors import LOST, Exhausted, Fault
 from perdure.core.text import printable, redact, shorten
 from perdure.core.types import StepName
 from perdure.journal.episode import Episode
+from perdure.journal.plan import Plan
 from perdure.journal.record import OUT_OF_TIME, Loss
-from perdure.recipe.schema import EnvironmentSpec
 
 MAX_LOSSES = 10
 """So many with no progress between, and the call itself is probably what kills the server."""
 
 
 def loss_of(
-    spec: EnvironmentSpec,
+    plan: Plan,
     episode: Episode,
     step: StepName,
     fault: Fault,
@@ -23,16 +23,17 @@ def loss_of(
     finished: bool,
 ) -> Loss:
     """Raises Spent if nothing may be done. `sent`: a tool call that has no record may have run."""
+    spec, fixed = plan.recipe.environment, plan.traits.environment.fixed
     untouched = not (episode.touched or sent)
     remedy: Literal["replay", "restart", "fail"] = "replay" if untouched else spec.recovery
-    if needs_new_agent(episode, step) or (spec.fixed_desktop and remedy == "replay"):
+    if needs_new_agent(episode, step) or (fixed and remedy == "replay"):
         remedy = "restart"
     cause = shorten(printable(redact(str(fault))), 1500)
     if remedy == "fail":
         raise Exhausted(fault.kind, f"{cause} `environment.recovery: fail` forbids a replay.")
     loss = Loss(step=step, kind=fault.kind, cause=cause, remedy=remedy)
     if remedy == "restart":
-        check_restart(spec, episode, loss, finished=finished)
+        check_restart(plan, episode, loss, finished=finished)
     return loss
 
 
@@ -52,26 +53,27 @@ def check_tries(episode: Episode, fault: Fault, tries: int) -> None:
 
 
 def check_restart(
-    spec: EnvironmentSpec, episode: Episode, loss: Loss, why: str = "", *, finished: bool
+    plan: Plan, episode: Episode, loss: Loss, why: str = "", *, finished: bool
 ) -> None:
     """Raises Spent unless the episode may be sampled again. A loss at the seed is a retry's.
 
     `finished`: the agent has given its answer, or its turn has ended in some other way.
     """
+    spec, fixed = plan.recipe.environment, plan.traits.environment.fixed
     kinds = (*episode.losses, loss.kind)
     out_of_time = episode.termination == OUT_OF_TIME or "tool_timeout" in kinds
     if episode.branch:
         reason = "It was made from another episode, so it cannot begin again."
-    elif spec.fixed_desktop and not _retried_after_a_loss(episode):
-        reason = "A fixed desktop may still be as it was left. Reset it, and use `perdure retry`."
+    elif fixed and not _retried_after_a_loss(episode):
+        reason = f"A {fixed} may still be as it was left. Reset it, and use `perdure retry`."
     elif spec.recovery == "fail":
         reason = "`environment.recovery: fail` forbids a restart."
     elif loss.step == "verify" and loss.kind != LOST:
         reason = "A verifier's fault earns no second sample, short of `perdure retry`."
     elif loss.step != "seed" and out_of_time:
         reason = "A call that ran out of time earns no second sample, short of `perdure retry`."
-    # A fixed desktop gets this far only on a retry, which finds its loss at a later step.
-    elif loss.step != "seed" and finished and not spec.fixed_desktop:
+    # A fixed environment gets this far only on a retry, which finds its loss at a later step.
+    elif loss.step != "seed" and finished and not fixed:
         reason = "An agent that has finished earns no second sample, short of `perdure retry`."
     elif episode.restarts >= spec.max_restarts * (episode.round + 1):
         reason = "It has had its environment.max_restarts."

@@ -10,7 +10,7 @@ from perdure.core.errors import Fault
 from perdure.core.items import text_of, user_message
 from perdure.core.text import one_line, shorten
 from perdure.core.types import Json, ToolCall
-from perdure.environments.backend import EnvironmentBackend, Session, ToolResult
+from perdure.environments.backend import EnvironmentBackend, SeedResult, Session, ToolResult
 from perdure.environments.bad_values import BadValue
 from perdure.journal.delta import patched
 from perdure.journal.inherit import since_restart
@@ -28,45 +28,46 @@ def words(at: Difference) -> str:
 
 
 async def replay(
-    resources: EnvironmentBackend, session: Session, records: list[Record], *, strict: bool = True
-) -> tuple[ToolResult, Difference | None]:
+    backend: EnvironmentBackend, session: Session, records: list[Record], *, strict: bool = True
+) -> tuple[SeedResult, Difference | None]:
     """If `strict`, a difference raises Diverged. Otherwise the first is returned."""
     first = len(records) - len(since_restart(records))
-    seeded = seen = await resources.seed(replace(session, state={}))
+    seeded = await backend.seed(replace(session, state={}))
+    state = seeded.state
     try:
-        found, turn, pending = _at_the_seed(resources, records[first], seen), 0, list[ToolCall]()
+        found, turn, pending = _at_the_seed(backend, records[first], seeded), 0, list[ToolCall]()
         for position, record in enumerate(records[first:], first):
             if found and strict:
                 break
             turn += record.reply is not None
             pending += record.calls
             if record.step == "tool" and not record.lost and record.termination != OUT_OF_TIME:
-                call, step = pending.pop(0), replace(session, position=position, state=seen.state)
+                call, step = pending.pop(0), replace(session, position=position, state=state)
                 pending = [] if record.drop_calls else pending
-                if now := await _again(resources, step, call, record):
-                    seen, found = now, found or _at_a_call(turn, call, record, now)
+                if now := await _again(backend, step, call, record):
+                    state, found = now.state, found or _at_a_call(turn, call, record, now)
                 else:
-                    seen = replace(seen, state=patched(seen.state, record.environment))
+                    state = patched(state, record.environment)
         if found and strict:
             raise Diverged(found)
     except (Fault, Diverged, asyncio.CancelledError) as error:
         # No record will know of this session, so nobody else can close it. But once this attempt
         # is cancelled the next may begin, and a Python environment would share its name.
-        if resources.tied or not isinstance(error, asyncio.CancelledError):
+        if backend.traits.state == "worker" or not isinstance(error, asyncio.CancelledError):
             with suppress(Fault):
-                await resources.close(replace(session, state=seen.state))
+                await backend.close(replace(session, state=state))
         raise
-    return replace(seeded, state=seen.state), found
+    return replace(seeded, state=state), found
 
 
 async def _again(
-    resources: EnvironmentBackend, session: Session, call: ToolCall, record: Record
+    backend: EnvironmentBackend, session: Session, call: ToolCall, record: Record
 ) -> ToolResult | None:
     """None if the call never came back, or raises what it raised before."""
     if record.cut_off:
         return None
     try:
-        return await resources.call(session, call)
+        return await backend.call(session, call)
     except BadValue as fault:
         if fault.name != record.tool_error:
             raise
@@ -74,14 +75,14 @@ async def _again(
 
 
 def _at_the_seed(
-    resources: EnvironmentBackend, record: Record, seen: ToolResult
+    backend: EnvironmentBackend, record: Record, seen: SeedResult
 ) -> Difference | None:
     now = (user_message(seen.content),) if seen.content else ()
     if keys.cut(record.observation) != now:
         return Difference(turn=0, step="the seed", was=_said(record.observation), now=_said(now))
     # Where the fields are all the state, a seed that draws a secret at random shows only in them.
     before, state = keys.withheld(patched({}, record.environment)), keys.withheld(seen.state)
-    for name, was in before.items() if resources.survives_close else ():
+    for name, was in before.items() if backend.traits.survives_close else ():
         if (was := json.dumps(was)) != (value := json.dumps(state.get(name))) and name in state:
             return Difference(
                 turn=0,

@@ -6,17 +6,16 @@ import contextvars
 import inspect
 import json
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from perdure.core.errors import Permanent
-from perdure.core.text import one_line, redact, shorten, well_formed
+from perdure.core.text import one_line, well_formed
+from perdure.core.tracebacks import describe
 from perdure.core.types import EpisodeId, Image, Json
 from perdure.environments.backend import Content
 
@@ -64,17 +63,6 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
     except TimeoutError as copy:
         # asyncio passes on a copy of this one, which has lost the line that raised it.
         raise future.exception() or copy from None
-
-
-def describe(error: BaseException) -> str:
-    """The exception, and the last line of the user's code that it passed through."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[0] != "<"]
-    ours = Path(__file__).parent
-    theirs = [frame for frame in frames if Path(frame.filename).parent != ours]
-    theirs = [frame for frame in theirs if "importlib" not in frame.filename]
-    last = next((f for f in reversed(theirs) if f.filename == theirs[0].filename), None)
-    place = f" ({Path(last.filename).name}, line {last.lineno})" if last else ""
-    return shorten(redact(f"{type(error).__name__}: {error}"), 1500) + place
 
 
 def as_content(value: Any, method: str) -> Content:

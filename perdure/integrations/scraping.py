@@ -1,7 +1,22 @@
 """Reading another package's wording from its source, without importing it."""
 
 import ast
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ValidationInfo
+
+from perdure.core.plugins import MAY_CHANGE
+from perdure.recipe.values import anchored
+
+OR_BUILTIN = "or use Perdure's own prompt, whose scores will differ: --set agent.prompt=builtin"
+
+
+def _name_or_path(given: Any, info: ValidationInfo) -> Any:
+    return given if given in ("builtin", "upstream") else anchored(given, info)
+
+
+# Runs are compared by the prompt's digest, so its file may move.
+PromptSource = Annotated[str, BeforeValidator(_name_or_path), MAY_CHANGE]
 
 
 def sentence(node: Any, hole: str = "{}") -> str:

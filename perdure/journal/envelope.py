@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from perdure.core.errors import BadInput, DamagedJournal
 from perdure.core.types import Value
+from perdure.journal.upgrade import FROM_FORMAT_1
 
 FORMAT = 2
 V = TypeVar("V", bound=Value)
@@ -38,6 +39,8 @@ def unseal(data: bytes, kind: type[V], name: str) -> tuple[V, str]:
         if header["format"] > FORMAT:
             raise NewerFormat(name, header["format"])
         if header["digest"] == _digest(body):
+            if header["format"] == 1 and (upgrade := FROM_FORMAT_1.get(kind.__name__)):
+                body = json.dumps(upgrade(json.loads(body))).encode()
             return kind.model_validate_json(body), header["digest"]
     except (ValueError, KeyError, TypeError):
         pass

@@ -2,7 +2,11 @@
 
 import hmac
 from bisect import bisect_right
+from typing import Annotated
 
+from pydantic import PlainSerializer, PlainValidator
+
+from perdure.core.traits import Traits
 from perdure.core.types import EpisodeId, Json, Value
 from perdure.recipe.schema import Recipe
 
@@ -59,9 +63,9 @@ class Plan(Value):
 
     run: str
     revision: int = 0
-    recipe: Recipe
-    code: str | None
-    """A digest of the user's environment file. None for a shipped type."""
+    recipe: Annotated[Recipe, PlainValidator(Recipe.restore), PlainSerializer(Recipe.as_stored)]
+    """This is stored as plain data, and is not checked again when it is read."""
+    traits: Traits
     prompt: Prompt | None = None
     origin: Origin | None = None
     salt: str = ""
@@ -78,7 +82,7 @@ class Plan(Value):
 
     @property
     def needs_model(self) -> bool:
-        return needs_model(self.recipe, self.origin)
+        return needs_model(self.traits, self.origin)
 
     def secret(self, episode: EpisodeId, purpose: str) -> str:
         """The same in every process that can read the journal, and unknown to any other."""
@@ -96,5 +100,5 @@ class Plan(Value):
         return self.pages[bisect_right(self.pages, task, key=lambda page: page.first) - 1]
 
 
-def needs_model(recipe: Recipe, origin: Origin | None) -> bool:
-    return recipe.agent.type != "oracle" and (origin is None or origin.turn is not None)
+def needs_model(traits: Traits, origin: Origin | None) -> bool:
+    return traits.agent.calls_model and (origin is None or origin.turn is not None)

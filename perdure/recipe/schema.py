@@ -1,37 +1,61 @@
-"""Every key that a recipe may hold, with its default."""
+"""The recipe keys that Perdure itself reads, with their defaults. Plug-ins add their own."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
+from perdure.core import registry
+from perdure.core.plugins import MAY_CHANGE, Options
 from perdure.core.types import Version
-from perdure.core.urls import check_environment_url, check_model_url
-from perdure.integrations.osworld.options import DESKTOP, DesktopSpec
-from perdure.recipe.agent import AgentSpec
+from perdure.core.urls import check_model_url
 from perdure.recipe.duration import Duration
-from perdure.recipe.sandboxes import Pools
-from perdure.recipe.section import Count, Number, Section, Variable, Whole, Word, Words, listed
+from perdure.recipe.section import PluginSection, Section, read_options
+from perdure.recipe.values import Count, Number, Variable, Whole, Word, Words, listed
 
-EnvironmentUrl = Annotated[str, AfterValidator(check_environment_url)]
+O = TypeVar("O", bound=Options)  # noqa: E741
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 POOL_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$"
 
 
-class EnvironmentSpec(Section):
+class DatasetFormatSpec(PluginSection):
+    SEAM = registry.DATASET_FORMATS
+
     type: str
-    fields: dict[str, JsonValue] = {}
-    url: EnvironmentUrl | None = None
-    routes: dict[str, EnvironmentUrl] = {}
+
+
+class EnvironmentSpec(PluginSection):
+    SEAM = registry.ENVIRONMENTS
+
+    type: str
     tools: bool = True
     allowed_agents: Annotated[list[str], Field(min_length=1)] | None = None
-    recovery: Literal["replay", "restart", "fail"] = "replay"
-    max_restarts: Whole = 3
-    pass_env: Annotated[list[Variable], listed] = []
-    reward_key: Word | None = None
+    recovery: Annotated[Literal["replay", "restart", "fail"], MAY_CHANGE] = "replay"
+    max_restarts: Annotated[Whole, MAY_CHANGE] = 3
+    pass_env: Annotated[list[Variable], listed, MAY_CHANGE] = []
+
+
+class Pool(PluginSection):
+    SEAM, KEY = registry.SANDBOX_PROVIDERS, "provider"
+
+    provider: str = "containers"
+    gpu_type: str | None = None
+
+
+class Pools(Section):
+    cpu: Pool | None = Pool()
+    gpu: Pool | None = None
 
     @property
-    def fixed_desktop(self) -> str | None:
-        return self.url if self.type == DESKTOP else None
+    def given(self) -> list[Pool]:
+        return [pool for pool in (self.cpu, self.gpu) if pool]
+
+
+class AgentSpec(PluginSection):
+    SEAM = registry.AGENTS
+
+    type: str = "simple"
+    max_turns: Count | None = None
+    stop_services: bool = False
 
 
 class Sampling(Section):
@@ -42,7 +66,7 @@ class Sampling(Section):
 
 class ModelSpec(Section):
     name: str | None = None
-    url: Annotated[str, AfterValidator(check_model_url)] | None = None
+    url: Annotated[Annotated[str, AfterValidator(check_model_url)] | None, MAY_CHANGE] = None
     pool: Annotated[str, Field(pattern=POOL_NAME)] = "default"
     api: Literal["chat", "responses"] = "chat"
     sampling: Sampling = Sampling()
@@ -50,10 +74,10 @@ class ModelSpec(Section):
     override: Sampling = Sampling()
     """Beats a row's own values. The sampling flags land here."""
     extra_body: dict[str, JsonValue] = {}
-    stream: bool | None = None
+    stream: Annotated[bool | None, MAY_CHANGE] = None
     """By default a call streams over HTTPS, and once a proxy has cut one that did not."""
-    key_variable: Variable | None = None
-    headers: dict[HeaderName, Word] = {}
+    key_variable: Annotated[Variable | None, MAY_CHANGE] = None
+    headers: Annotated[dict[HeaderName, Word], MAY_CHANGE] = {}
     policy_version: Version | None = None
     """Until an unpause gives another."""
 
@@ -67,28 +91,39 @@ class Limits(Section):
     command: Duration = 30.0
     verify: Duration = 1800.0
     cleanup: Duration = 180.0
-    machine: Duration = 600.0
+    machine: Annotated[Duration, MAY_CHANGE] = 600.0
 
 
 class Recipe(Section):
-    dataset: str | None = None
-    tasks: Words = []
+    # An environment may add sections of its own, which `resolve` checks.
+    model_config = ConfigDict(extra="allow")
+
+    dataset: Annotated[str | None, MAY_CHANGE] = None
+    dataset_format: Annotated[DatasetFormatSpec | None, MAY_CHANGE] = None
+    tasks: Annotated[Words, MAY_CHANGE] = []
     environment: EnvironmentSpec
     sandboxes: Pools = Pools()
-    desktop: DesktopSpec = DesktopSpec()
     agent: AgentSpec = Field(AgentSpec(), validate_default=True)
     model: ModelSpec = ModelSpec()
     limits: Limits = Limits()
-    dispatch: Literal["queued", "local"] = "queued"
-    repeats: Annotated[Count, Field(le=100_000)] = 1
-    limit: Count | None = None
-    concurrency: Annotated[Count, Field(le=100_000, validate_default=True)] = 128
+    dispatch: Annotated[Literal["queued", "local"], MAY_CHANGE] = "queued"
+    repeats: Annotated[Count, Field(le=100_000), MAY_CHANGE] = 1
+    limit: Annotated[Count | None, MAY_CHANGE] = None
+    concurrency: Annotated[Count, Field(le=100_000), MAY_CHANGE] = 128
     skip_verification: bool = False
 
-    @field_validator("concurrency")
-    @classmethod
-    def _one_at_a_fixed_desktop(cls, concurrency: int, info: ValidationInfo) -> int:
-        return 1 if getattr(info.data.get("environment"), "fixed_desktop", None) else concurrency
+    @property
+    def digests(self) -> dict[str, str]:
+        """The digest of each plug-in that runs during an episode and is not shipped, by its key."""
+        return {
+            key: section.digest
+            for key, section in self.plugin_sections()
+            if section.digest and section is not self.dataset_format
+        }
+
+    def section(self, name: str, kind: type[O]) -> O:
+        """Give a top-level section that the environment has added."""
+        return read_options(kind, (self.model_extra or {}).get(name))
 
     @field_validator("agent")
     @classmethod

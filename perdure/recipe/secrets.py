@@ -16,15 +16,13 @@ _AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
 
 def watch(recipe: Recipe) -> None:
     """Have this process take the variables that the recipe names for keys."""
-    names = [recipe.model.key_variable, *(pool.key_variable for pool in recipe.sandboxes.given)]
-    keys.watch(filter(None, names), surely=True)
-    for name, value in (*recipe.agent.env.items(), *recipe.model.headers.items()):
-        keys.watch(names_in([value]), surely=keys.marks_a_secret(name))
-
-
-def agent_variables(recipe: Recipe) -> dict[str, str]:
-    """`agent.env` as the agent gets it. Raises BadInput, naming a variable that is not set."""
-    return {name: filled(value, f"agent.env.{name}") for name, value in recipe.agent.env.items()}
+    sections = {"model": recipe.model, **dict(recipe.plugin_sections())}
+    for key, value in flatten({key: dict(part) for key, part in sections.items()}).items():
+        name = key.rpartition(".")[2]
+        if name == "key_variable" and value:
+            keys.watch([value], surely=True)
+        elif _takes_variables(key):
+            keys.watch(names_in([str(value)]), surely=keys.marks_a_secret(name))
 
 
 def written_out(recipe: Recipe) -> tuple[str, str] | None:
@@ -35,11 +33,6 @@ def written_out(recipe: Recipe) -> tuple[str, str] | None:
         if found or _named_as_one(key, value) or keys.holds_a_credential(json.dumps(value)):
             what = f"the value of {found[0]}" if found else "a secret"
             return key, f"{key} holds {what}, and a recipe is stored. {_cure(key, found)}"
-    if names_in([recipe.desktop.password]):
-        return "desktop.password", (
-            "desktop.password takes no variable: the model is told it, so it is no secret. "
-            "Write it out, and use it for nothing but the desktop."
-        )
     return None
 
 

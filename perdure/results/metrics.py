@@ -3,9 +3,10 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
+from perdure.core.errors import Unavailable
 from perdure.core.types import Failure, Json
-from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal.plan import Plan
 from perdure.journal.run import Result, RunState
 from perdure.results.estimates import Estimate, Tasks, describe, estimate, pass_at_k
@@ -19,8 +20,8 @@ _REPORTED = Failure(step="outcome", kind="reported", cause="A collector's row sa
 
 def summary(state: RunState) -> Json:
     results = list(state.results.values())
-    measured = _measured(results)
-    rewards = _column(measured, "reward")
+    measured = with_scores(results)
+    rewards = column_of(measured, "reward")
     failed = [result for result in results if result.failure]
     tool_errors = sum((Counter(r.tool_errors) for r in results if r.tool_errors), Counter[str]())
     masked = sum(result.masked for result in results)
@@ -37,15 +38,15 @@ def summary(state: RunState) -> Json:
         "left_open": sum(result.left_open for result in results),
         **means(results),
         "std_reward": describe(rewards).get("std"),
-        **(_of_desktops(results) if state.plan.recipe.environment.type == DESKTOP else {}),
+        **_own_figures(state.plan, results),
         "pass_at_k": {str(k): share for k, share in pass_at_k(_with_failures(results)).items()},
-        "input_tokens": _total(results, "input_tokens"),
-        "output_tokens": _total(results, "output_tokens"),
+        "input_tokens": total_of(results, "input_tokens"),
+        "output_tokens": total_of(results, "output_tokens"),
         "restarts": sum(result.restarts for result in results),
         "rebuilds": sum(result.rebuilds for result in results),
         "tool_errors": dict(tool_errors.most_common()),
-        "scored_by_replay": _total(results, "scored_by_replay"),
-        "unconfirmed": _total(results, "unconfirmed"),
+        "scored_by_replay": total_of(results, "scored_by_replay"),
+        "unconfirmed": total_of(results, "unconfirmed"),
         "no_answer": sum(map(_has_no_answer, results)),
         "terminations": dict(ended.most_common()),
         "failures": dict(Counter(result.termination for result in failed).most_common()),
@@ -69,18 +70,12 @@ def _has_no_answer(result: Result) -> bool:
     return result.termination in NO_ANSWER or bool(result.numbers.get("no_answer"))
 
 
-def _of_desktops(results: Sequence[Result]) -> Json:
-    measured = _measured(results)
-    replies, cut_off = (_total(measured, field) for field in ("turns", "cut_off_replies"))
-    successes = _column(measured, "success")
-    misses = [0.0 for result in results if result.failure and successes]
-    return {
-        "success_rate": describe(successes).get("mean"),
-        "success_rate_with_failures": describe(successes + misses).get("mean"),
-        "tasks_without_proxy": len({r.index for r in measured if r.numbers["without_proxy"]}),
-        "on_a_used_desktop": _total(measured, "desktop_reused"),
-        "cut_off_share": cut_off / replies if replies else None,
-    }
+def _own_figures(plan: Plan, results: Sequence[Result]) -> Json:
+    """Give the environment's own figures, unless this process lacks its code."""
+    if plan.traits.environment.summarizes:
+        with suppress(Unavailable):
+            return dict(plan.recipe.environment.plugin().summarize(results))
+    return {}
 
 
 def aggregate_metrics(state: RunState, by_route: Mapping[str, Json] | None = None) -> list[Json]:
@@ -138,7 +133,7 @@ def metrics_of_rows(rows: Sequence[Json]) -> Json:
 def _figures(
     results: Sequence[Result], rollout_index: Callable[[Result], int], failures_known: bool = True
 ) -> Json:
-    measured = _measured(results)
+    measured = with_scores(results)
     tasks = _grouped(measured, lambda result: result.index)
     repeats = _grouped(measured, rollout_index)
     by_repeat = [
@@ -204,7 +199,7 @@ def _with_failures(results: Sequence[Result]) -> Tasks:
     return [tasks[index] for index in sorted(tasks)]
 
 
-def _measured(results: Iterable[Result]) -> list[Result]:
+def with_scores(results: Iterable[Result]) -> list[Result]:
     in_order = sorted(results, key=lambda result: result.slot)
     return [result for result in in_order if result.reward is not None and not result.masked]
 
@@ -216,13 +211,13 @@ def _grouped(results: Iterable[Result], key: Callable[[Result], int]) -> dict[in
     return dict(sorted(groups.items()))
 
 
-def _column(results: Iterable[Result], field: str) -> list[float]:
+def column_of(results: Iterable[Result], field: str) -> list[float]:
     values = (r.reward if field == "reward" else r.numbers.get(field) for r in results)
     return [value for value in values if value is not None]
 
 
-def _total(results: Iterable[Result], field: str) -> int:
-    return sum(map(int, _column(results, field)))
+def total_of(results: Iterable[Result], field: str) -> int:
+    return sum(map(int, column_of(results, field)))
 
 
 def _described(results: Sequence[Result]) -> Json:
@@ -230,5 +225,5 @@ def _described(results: Sequence[Result]) -> Json:
     return {
         f"{name}/{field}": value
         for field in fields
-        for name, value in describe(_column(results, field)).items()
+        for name, value in describe(column_of(results, field)).items()
     }

@@ -15,7 +15,6 @@ from perdure.core.errors import DamagedJournal
 from perdure.core.files import replacing
 from perdure.core.text import one_line, redact
 from perdure.core.types import EpisodeId, Json, Outcome
-from perdure.integrations.osworld.options import DESKTOP
 from perdure.journal import images
 from perdure.journal.files import Files
 from perdure.journal.inputs import input_row
@@ -112,7 +111,7 @@ class OutputFiles:
     async def _row(self, result: Result) -> Json:
         outcome = await self._outcome(self._state.plan, result)
         row = outcome.row
-        if self._state.plan.recipe.environment.type == DESKTOP:
+        if self._state.plan.traits.environment.stores_images:
             await self._write_images([*prompt_of(row), *outcome.response.output])
         about = row["perdure"]
         if digests := [about[key] for key in ("agent_logs", "logs") if key in about]:

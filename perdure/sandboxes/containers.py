@@ -4,15 +4,27 @@ import asyncio
 import json
 import re
 import socket
+from typing import Literal
 
 from perdure.core.errors import Transient
+from perdure.core.plugins import Options
 from perdure.core.text import ending_of
 from perdure.core.types import Json
+from perdure.recipe.schema import Pool
 from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.images import Images
 from perdure.sandboxes.inside import socket_in
-from perdure.sandboxes.sandbox import ERROR, Fetch, Found, Gone, Label, Ran, Sandbox
+from perdure.sandboxes.sandbox import (
+    ERROR,
+    Fetch,
+    Found,
+    Gone,
+    Label,
+    Ran,
+    Sandbox,
+    SandboxProvider,
+)
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 
 # As process 1 this shell cannot be killed from inside, and it reaps what commands leave behind.
@@ -28,14 +40,28 @@ _LISTS = {
 }
 
 
-class Containers:
+class Containers(SandboxProvider):
     """A sandbox's id is its label's name, and each of its parts is named ID.PART."""
 
     local = True
 
-    def __init__(self, engine: str | None) -> None:
-        self._engine = Engine(engine)
+    class Options(Options):
+        engine: Literal["podman", "docker"] | None = None
+
+    options: Options
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._engine = Engine(self.options.engine)
         self._images = Images(self._engine)
+
+    @classmethod
+    def check(cls, spec: SandboxSpec) -> None:
+        if spec.network == "allowlist":
+            raise ValueError(
+                "network_mode is allowlist, which containers cannot enforce. "
+                "Use the provider e2b or opensandbox"
+            )
 
     async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
         id, services = label.name, spec.services
@@ -78,9 +104,6 @@ class Containers:
             raise Gone(id)
         return await asyncio.to_thread(socket_in, about["Id"], about["State"]["Pid"])
 
-    async def renew(self, id: str) -> None:
-        """Containers never expire."""
-
     async def find(self, owner: str | None = None) -> list[Found]:
         wanted = f"perdure-owner={owner}" if owner else "perdure-owner"
         labels: dict[str, Label] = {}
@@ -98,9 +121,6 @@ class Containers:
             flags = ["--force", "--volumes", *hurry] if kind == "container" else []
             if names:
                 await self._engine(kind, "rm", *flags, *names)
-
-    async def aclose(self) -> None:
-        """It holds nothing open."""
 
     async def _create_shared(self, label: Label, spec: SandboxSpec) -> None:
         services = spec.services.values()

@@ -1,13 +1,14 @@
 """Sandboxes from E2B, or from a server that speaks its protocol, through E2B's own SDK."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import e2b
 from cachetools import TTLCache
 
-from perdure.recipe.sandboxes import Pool
-from perdure.sandboxes.remote import Remote
+from perdure.core.plugins import MAY_CHANGE
+from perdure.recipe.schema import Pool
+from perdure.sandboxes.remote import Remote, Url
 from perdure.sandboxes.sandbox import Label
 from perdure.sandboxes.spec import SandboxSpec
 
@@ -26,14 +27,20 @@ if _RECENT:
 class E2B(Remote):
     KEY = "E2B_API_KEY"
 
+    class Options(Remote.Options):
+        sandbox_url: Annotated[Url | None, MAY_CHANGE] = None
+        domain: Annotated[str | None, MAY_CHANGE] = None
+
+    options: Options
+
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._connected: TTLCache[str, e2b.AsyncSandbox] = TTLCache(4096, ttl=600)
-        self._expiry = math.ceil(pool.expiry)
+        self._expiry = math.ceil(self.options.expiry)
 
     @property
     def _settings(self) -> dict[str, Any]:
-        pool = self._pool
+        pool = self.options
         given = {"api_url": pool.url, "sandbox_url": pool.sandbox_url, "domain": pool.domain}
         return (
             {"api_key": self._key}

@@ -4,6 +4,7 @@ import logging
 import shlex
 from datetime import timedelta
 from itertools import count
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import httpx
@@ -13,9 +14,10 @@ from opensandbox.config import ConnectionConfig
 from opensandbox.models.execd import RunCommandOpts
 from opensandbox.models.sandboxes import NetworkPolicy, NetworkRule, SandboxFilter
 
+from perdure.core.plugins import MAY_CHANGE
 from perdure.core.urls import proxy_for
-from perdure.recipe.sandboxes import Pool
-from perdure.sandboxes.remote import Remote
+from perdure.recipe.schema import Pool
+from perdure.sandboxes.remote import Remote, Url
 from perdure.sandboxes.sandbox import Label
 from perdure.sandboxes.spec import SandboxSpec
 
@@ -49,14 +51,19 @@ class _Transport(httpx.AsyncBaseTransport):
 class OpenSandbox(Remote):
     KEY = "OPEN_SANDBOX_API_KEY"
 
+    class Options(Remote.Options):
+        url: Annotated[Url, MAY_CHANGE]
+
+    options: Options
+
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._connected: TTLCache[str, Sandbox] = TTLCache(4096, ttl=600)
-        self._expiry, self._transport = timedelta(seconds=pool.expiry), _Transport()
+        self._expiry, self._transport = timedelta(seconds=self.options.expiry), _Transport()
         self._config = ConnectionConfig(
-            domain=pool.url,
+            domain=self.options.url,
             # A sandbox's own address comes back with no scheme.
-            protocol=urlsplit(str(pool.url)).scheme,
+            protocol=urlsplit(self.options.url).scheme,
             api_key=self._key or None,
             request_timeout=timedelta(minutes=5),
             transport=self._transport,

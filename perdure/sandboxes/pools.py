@@ -4,11 +4,12 @@ import hashlib
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 
-from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.connections import Connections
+from perdure.core.errors import Fault, Permanent, Transient
 from perdure.core.types import Json
-from perdure.recipe.sandboxes import Pool, Pools
-from perdure.sandboxes.containers import Containers
+from perdure.recipe.schema import Pool, Pools
 from perdure.sandboxes.sandbox import SandboxProvider
 from perdure.sandboxes.spec import SandboxSpec
 
@@ -35,24 +36,13 @@ def pool_for(pools: Pools, gpus: int) -> Pool:
 
 def check(pool: Pool, spec: SandboxSpec) -> None:
     """Raises ValueError for what the pool cannot honour."""
-    provider, types = pool.provider, [kind.lower() for kind in spec.gpu_types]
+    types = [kind.lower() for kind in spec.gpu_types]
     if spec.gpus and types and (pool.gpu_type or "").lower() not in types:
         raise ValueError(
             f"gpu_types asks for {' or '.join(spec.gpu_types)}. "
             "Set sandboxes.gpu.gpu_type to the one that the pool has"
         )
-    if provider == "containers":
-        if spec.network == "allowlist":
-            raise ValueError(
-                "network_mode is allowlist, which containers cannot enforce. "
-                "Use the provider e2b or opensandbox"
-            )
-    elif spec.composed:
-        raise ValueError(f"it has a Compose file, and {provider} runs one image. Use containers")
-    elif not isinstance(spec.main.image, str):
-        raise ValueError(
-            f"it has no docker_image, and {provider} builds none. Add one, or use containers"
-        )
+    pool.plugin().check(spec)
 
 
 async def remove_all(provider: Callable[[], SandboxProvider], owner: str, state: Json) -> None:
@@ -71,35 +61,6 @@ async def remove_all(provider: Callable[[], SandboxProvider], owner: str, state:
         raise Permanent("wrong_worker", cause)
 
 
-class Providers:
-    """Those that one process has opened."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, SandboxProvider] = {}
-
-    def __getitem__(self, pool: Pool) -> SandboxProvider:
-        if (key := pool.model_dump_json()) not in self._open:
-            self._open[key] = _open(pool)
-        return self._open[key]
-
-    async def aclose(self) -> None:
-        while self._open:
-            await self._open.popitem()[1].aclose()
-
-
-def _open(pool: Pool) -> SandboxProvider:
-    try:
-        match pool.provider:
-            case "containers":
-                return Containers(pool.engine)
-            case "e2b":
-                from perdure.sandboxes.e2b import E2B
-
-                return E2B(pool)
-            case "opensandbox":
-                from perdure.sandboxes.opensandbox import OpenSandbox
-
-                return OpenSandbox(pool)
-    except ModuleNotFoundError:
-        cure = f"In Perdure's clone, run: pip install '.[{pool.provider}]'"
-        raise Unavailable("wrong_worker", f"The {pool.provider} SDK is missing. {cure}") from None
+def provider_of(pool: Pool, connections: Connections) -> SandboxProvider:
+    provider: type[SandboxProvider] = pool.plugin()
+    return connections.get(partial(provider, pool), (provider, pool.model_dump_json()))

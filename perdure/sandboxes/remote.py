@@ -7,15 +7,30 @@ import re
 import secrets
 import shlex
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.plugins import MAY_CHANGE, Options
 from perdure.core.text import ending_of, one_line
-from perdure.recipe.sandboxes import Pool
-from perdure.sandboxes.sandbox import ERROR, Fetch, Found, Gone, Label, Ran
+from perdure.core.urls import check_provider_url
+from perdure.recipe.duration import Duration
+from perdure.recipe.schema import Pool
+from perdure.recipe.values import Variable
+from perdure.sandboxes.sandbox import (
+    ERROR,
+    Fetch,
+    Found,
+    Gone,
+    Label,
+    Ran,
+    SandboxProvider,
+    check_one_image,
+)
 from perdure.sandboxes.spec import SandboxSpec
 
 _INLINE = 64 * 1024
@@ -24,22 +39,36 @@ _IDLE = 24 * 3600
 _STATUS = re.compile(r"\[perdure (\d+)\]")
 
 
-class Remote(ABC):
-    local = False
+Url = Annotated[str, AfterValidator(check_provider_url)]
+
+
+class Remote(SandboxProvider):
     KEY: str
     """The variable that holds the API key, unless the recipe names another."""
 
+    class Options(Options):
+        url: Annotated[Url | None, MAY_CHANGE] = None
+        key_variable: Annotated[Variable | None, MAY_CHANGE] = None
+        images: dict[str, str] = {}
+        expiry: Annotated[Duration, MAY_CHANGE] = 3600.0
+
+    options: Options
+
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+        super().__init__(pool)
         self._used: dict[str, float] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
+
+    @classmethod
+    def check(cls, spec: SandboxSpec) -> None:
+        check_one_image(spec)
 
     async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
         id = next((f.id for f in await self.find(label.owner) if f.label.name == label.name), None)
         if id is None:
             image = str(spec.main.image)
             with self._faults():
-                id = await self._create(label, spec, self._pool.images.get(image, image))
+                id = await self._create(label, spec, self.options.images.get(image, image))
         return id
 
     async def run(
@@ -64,9 +93,6 @@ class Remote(ABC):
             await self.renew(id)
         status = 0 if len(data) == limit else int(statuses[-1]) if statuses else 127
         return Ran(status, data, ending_of(_STATUS.sub("", errors), _INLINE))
-
-    async def socket(self, id: str) -> NoReturn:
-        raise Permanent("gateway_unreachable", f"{id} is on another machine. Set agent.gateway.")
 
     async def renew(self, id: str) -> None:
         with self._faults(about=id):
@@ -102,20 +128,19 @@ class Remote(ABC):
                 except Gone:
                     return
                 except Fault:
-                    await asyncio.sleep(min(5, self._pool.expiry / 10))
+                    await asyncio.sleep(min(5, self.options.expiry / 10))
                 else:
-                    await asyncio.sleep(self._pool.expiry / 10)
+                    await asyncio.sleep(self.options.expiry / 10)
         finally:
             self._keepers.pop(id, None)
             self._used.pop(id, None)
 
     @property
     def _key(self) -> str:
-        return os.environ.get(self._pool.key_variable or self.KEY, "").strip()
+        return os.environ.get(self.options.key_variable or self.KEY, "").strip()
 
     @contextmanager
     def _faults(self, about: str | None = None) -> Iterator[None]:
-        provider = self._pool.provider
         try:
             yield
         except Fault:
@@ -125,11 +150,11 @@ class Remote(ABC):
             status = 500 if garbled else self._status(error)
             said = f"{type(error).__name__}: {error}"
             said = one_line(said.replace(self._key, "[key]") if self._key else said, 500)
-            cause = f"{provider} at {self._pool.url or 'its default address'}: {said}"
+            cause = f"{self.name} at {self.options.url or 'its default address'}: {said}"
             if status == 404 and about:
                 raise Gone(about) from None
             if status in (401, 403):
-                cure = f"Check {self._pool.key_variable or self.KEY}."
+                cure = f"Check {self.options.key_variable or self.KEY}."
                 raise Permanent("sandbox_rejected", f"{cause} {cure}") from None
             if status in (None, 429, 502, 503, 504):
                 raise Unavailable("sandbox_provider_down", cause) from None

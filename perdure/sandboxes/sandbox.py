@@ -4,13 +4,17 @@ import asyncio
 import hashlib
 import socket
 import time
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
-from perdure.core.errors import LOST, Transient
+from perdure.core.errors import LOST, Permanent, Transient
+from perdure.core.plugins import Plugin
+from perdure.core.registry import short_name
 from perdure.core.text import ending_of
 from perdure.core.types import EpisodeId
+from perdure.recipe.schema import Pool
 from perdure.sandboxes.spec import MAIN, Health, SandboxSpec
 
 ERROR = "sandbox_error"
@@ -69,28 +73,63 @@ class Shell(Protocol):
         """Run `sh -c script`, and read up to `limit` bytes of its output. Raises Gone."""
 
 
-class SandboxProvider(Shell, Protocol):
-    """Methods raise `Fault`."""
+class SandboxProvider(Plugin):
+    """Makes sandboxes and runs scripts in them. A worker keeps one for each pool of a recipe.
 
-    @property
-    def local(self) -> bool:
-        """Whether only this machine can reach its sandboxes."""
+    Methods raise `Fault`: `Unavailable` to wait, `Transient` to try again, `Permanent` to fail.
+    """
 
+    local: ClassVar[bool] = False
+    """Whether only this machine can reach its sandboxes."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.name, self.options = short_name(pool.provider), pool.options(self.Options)
+
+    @classmethod
+    def check(cls, spec: SandboxSpec) -> None:
+        """Raise ValueError, before the run, for whatever the provider cannot honour.
+
+        By default that is all but one prebuilt image with no GPU and an open network.
+        """
+        check_one_image(spec)
+        if spec.network != "public":
+            raise ValueError(f"network_mode is {spec.network}, which its provider cannot enforce")
+        if spec.gpus:
+            raise ValueError("it needs a GPU, which its provider cannot give")
+
+    @abstractmethod
     async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
-        """The id of a running sandbox with this label, which an earlier attempt may have made."""
+        """Give the id of a running sandbox with this label. An earlier attempt may have made it."""
+
+    @abstractmethod
+    async def run(
+        self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
+    ) -> Ran:
+        """Run `sh -c script`, and read up to `limit` bytes of its output. Raises Gone."""
+
+    @abstractmethod
+    async def find(self, owner: str | None) -> list[Found]:
+        """List the sandboxes whose label has this owner, or with None all that have a label."""
+
+    @abstractmethod
+    async def remove(self, id: str) -> None:
+        """Remove a sandbox. One that is already gone is no error."""
 
     async def socket(self, id: str) -> socket.socket:
-        """A new socket on the sandbox's own network. Only a local provider has one to give."""
+        """Give a new socket on the sandbox's own network, as only a local provider can."""
+        raise Permanent("gateway_unreachable", f"{id} is on another machine. Set agent.gateway.")
 
-    async def renew(self, id: str) -> None:
-        """Put off its expiry, if it has one. Raises Gone."""
+    async def aclose(self) -> None:
+        """Close the provider's own connections. Its sandboxes stay."""
 
-    async def find(self, owner: str | None = None) -> list[Found]: ...
 
-    async def remove(self, id: str) -> None:
-        """One that is already gone is no error."""
-
-    async def aclose(self) -> None: ...
+def check_one_image(spec: SandboxSpec) -> None:
+    if spec.composed:
+        raise ValueError("it has a Compose file, and its provider runs one image. Use containers")
+    if not isinstance(spec.main.image, str):
+        raise ValueError(
+            "it has no docker_image, and its provider builds none. Add one, or use containers"
+        )
 
 
 @dataclass(frozen=True)
@@ -139,3 +178,12 @@ class Sandbox:
                 cause = f"In {self.id}, {what} kept failing: {ending_of(said, 500)}"
                 raise Transient("sandbox_unhealthy", cause)
             await asyncio.sleep(0.5)
+
+
+class Workspace(NamedTuple):
+    """An environment's sandbox, as it is lent to an agent's program."""
+
+    provider: SandboxProvider
+    sandbox: Sandbox
+    user: str | None
+    workdir: str | None

@@ -2,14 +2,10 @@
 
 import pytest
 
-from perdure.agents import prompts
-from perdure.agents.stepwise import StepwiseAgent
 from perdure.core.types import EpisodeId
-from perdure.integrations.harbor.mini_swe import MiniSweAgent
 from perdure.journal.episode import Episode
 from perdure.models import chat
-from perdure.recipe.agent import AgentSpec
-from perdure.recipe.schema import ModelSpec
+from tests.support import plugins
 from tests.support.model import calls, says
 
 CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")
@@ -31,7 +27,7 @@ def move(agent, body):
     ],
 )
 def test_a_gymnasium_server_is_sent_no_half_call_or_filtered_reply(body, steps, ending):
-    made = move(StepwiseAgent(AgentSpec(), ModelSpec()), body)
+    made = move(plugins.agent().for_stepwise(), body)
 
     assert (len(made.calls), made.termination) == (steps, ending)
 
@@ -40,7 +36,6 @@ def test_a_gymnasium_server_is_sent_no_half_call_or_filtered_reply(body, steps, 
     ("body", "ending"), [(CUT_CALL, None), (says(None, refusal="No."), "refusal")]
 )
 def test_mini_swe_runs_no_half_command(body, ending):
-    spec = AgentSpec(type="mini-swe")
-    made = move(MiniSweAgent(spec, prompts.load(spec).fields), body)
+    made = move(plugins.agent(type="mini-swe"), body)
 
     assert (made.calls, made.termination) == ((), ending)

@@ -20,16 +20,16 @@ from perdure.core.text import redact
 from perdure.core.types import EpisodeId, ToolCall
 from perdure.environments.backend import Session
 from perdure.environments.counter import Counter
-from perdure.environments.python_backend import PythonBackend
 from perdure.environments.replay import replay
-from perdure.integrations.harbor.trial import as_logs, hidden
 from perdure.journal.delta import diff
 from perdure.journal.episode import Episode
 from perdure.journal.keyless import keyless
 from perdure.journal.record import Record
 from perdure.sandboxes import archives
+from perdure.sandboxes.variables import as_logs, hidden
 from tests.support.history import eventually
 from tests.support.model import calls, error, in_turn, says
+from tests.support.plugins import python_backend
 from tests.support.puppet import Puppets
 from tests.support.tasks import task
 
@@ -165,7 +165,7 @@ async def test_a_key_reaches_no_record_or_prompt_and_the_fields_keep_it(
 
 async def test_a_replay_that_meets_a_key_is_no_difference(monkeypatch):
     monkeypatch.setenv("SEARCH_TOKEN", KEY)
-    resources, id = PythonBackend(Leaky, {}), EpisodeId("r", 0, 0)
+    resources, id = python_backend(Leaky, {}), EpisodeId("r", 0, 0)
     session = Session(id, 0, perdure.Task({}), resources.tools, {}, None)
     call = ToolCall(call_id="c", name="look", arguments="{}")
     seen = await resources.seed(session)

@@ -17,8 +17,8 @@ from perdure.core.types import EpisodeId, ToolCall
 from perdure.environments.backend import Session
 from perdure.environments.bad_values import BadValue
 from perdure.environments.counter import Counter
-from perdure.environments.python_backend import PythonBackend
 from perdure.journal.record import Record
+from tests.support.plugins import python_backend
 
 
 class Point(BaseModel):
@@ -80,7 +80,7 @@ class Toy(perdure.Environment):
         return task["verdict"]
 
 
-TOY = PythonBackend(Toy, {})
+TOY = python_backend(Toy, {})
 
 
 def session(**task):
@@ -173,8 +173,8 @@ async def fault_of(work, argument=""):
         def do(self, argument: str):
             work(argument)
 
-    resources = PythonBackend(Doing, {})
-    with pytest.raises(Transient, match=r"do\(\) raised .*test_in_process.py, line") as raised:
+    resources = python_backend(Doing, {})
+    with pytest.raises(Transient, match=r"do\(\) raised .*test_python_backend.py, line") as raised:
         await resources.call(
             replace(session(), tools=resources.tools), call("do", argument=argument)
         )
@@ -236,11 +236,11 @@ class Secretive(perdure.Environment):
 
 async def test_state_on_a_private_attribute_is_a_fault_not_a_zero():
     with pytest.raises(Permanent, match="Secretive._count is 3, .* drop the underscore"):
-        await PythonBackend(Secretive, {}).seed(session())
+        await python_backend(Secretive, {}).seed(session())
 
 
 async def test_the_counter_takes_numbers_written_as_text():
-    counter, row = PythonBackend(Counter, {}), session(initial_count="3", expected_count="3")
+    counter, row = python_backend(Counter, {}), session(initial_count="3", expected_count="3")
     seeded = replace(row, state=(await counter.seed(row)).state)
 
     assert (await counter.verify(seeded, perdure.Response({}))).reward == 1
@@ -317,8 +317,8 @@ class Door(perdure.Environment):
 )
 def test_a_class_that_cannot_run_is_refused_at_once(kind, fields, message):
     with pytest.raises(BadInput, match=message):
-        PythonBackend(kind, fields)
+        python_backend(kind, fields)
 
 
 async def test_the_recipe_can_set_fields():
-    assert (await PythonBackend(Needy, {"level": 3}).seed(session())).state == {"level": 3}
+    assert (await python_backend(Needy, {"level": 3}).seed(session())).state == {"level": 3}

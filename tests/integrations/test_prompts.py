@@ -2,14 +2,13 @@ from importlib import metadata
 
 import pytest
 
-from perdure.agents import prompts
 from perdure.core.errors import BadInput
-from perdure.recipe.agent import AgentSpec
 from perdure.recipe.resolve import resolve
+from tests.support import plugins
 
 
 def load(prompt):
-    return prompts.load(AgentSpec(type="mini-swe", prompt=str(prompt)))
+    return plugins.agent(type="mini-swe", prompt=prompt)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ def test_the_benchmark_recipes(name, turns, episode):
         18000,
     )
     assert recipe.sandboxes.cpu.provider == "containers"
-    assert prompts.load(agent).fields["step_limit"] == 0
+    assert load(agent.prompt).prompt["step_limit"] == 0
 
 
 def test_without_upstream_both_cures_are_given(monkeypatch):
@@ -46,8 +45,8 @@ def test_a_file_keeps_the_builtin_templates_that_it_leaves_out(tmp_path):
 
     mine = load(tmp_path / "mine.yaml")
 
-    assert mine.name == "mine.yaml"
-    assert mine.fields == load("builtin").fields | {"system_template": "Hello.", "step_limit": 3}
+    assert mine.load_prompt()[0] == "mine.yaml"
+    assert mine.prompt == load("builtin").prompt | {"system_template": "Hello.", "step_limit": 3}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import yaml
 
 import perdure
 from perdure.core.items import assistant_message
-from perdure.environments.catalog import SHIPPED
+from perdure.core.registry import ENVIRONMENTS
 from tests.interop.real import SERVERS as FOLDER
 from tests.interop.real import examples
 from tests.interop.test_parity import VERIFIERS
@@ -127,7 +127,7 @@ def judge(real):
         body = row | {"responses_create_params": {"input": []}, "response": response}
         theirs = http.post(f"{url(SERVERS[name])}/verify", json=body).raise_for_status().json()
         task, response = perdure.Task(row), perdure.Response(response)
-        return theirs, lambda **fields: SHIPPED[name](**fields).verify(task, response)
+        return theirs, lambda **fields: ENVIRONMENTS.load(name).cls(**fields).verify(task, response)
 
     with httpx.Client(trust_env=False, timeout=60) as http:
         yield both
@@ -349,7 +349,7 @@ def test_of_gyms_example_rows_only_those_that_no_reply_can_win_are_refused(judge
                 continue
             for row in examples(server, path.stem):
                 try:
-                    SHIPPED[name].read(row)
+                    ENVIRONMENTS.load(name).cls.read(row)
                 except ValueError as error:
                     refused.append((path.stem, row["schema_type"], "CSV holds" in str(error)))
                     value = instance(json.loads(row["schema_str"]))

@@ -10,6 +10,7 @@ from perdure.journal.record import Trouble
 from perdure.journal.run import NEVER_WORKED, STREAK, Entry, Result, RunState
 from perdure.recipe.schema import Recipe
 from perdure.workers import queues
+from tests.support.plugins import TRAITS
 
 CAUSE = "divide() raised TypeError: no (calc.py, line 7)"
 FAULT = Failure(step="tool", kind="environment_error", cause=CAUSE)
@@ -17,7 +18,9 @@ FAULT = Failure(step="tool", kind="environment_error", cause=CAUSE)
 
 def run_of(tasks):
     recipe = Recipe(environment={"type": "counter"})
-    plan = Plan(run="r", recipe=recipe, code=None, pages=(), tasks=tasks, queues=queues.shared())
+    plan = Plan(
+        run="r", recipe=recipe, traits=TRAITS, pages=(), tasks=tasks, queues=queues.shared()
+    )
     return RunState(plan)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from perdure.core.errors import BadInput
 from perdure.recipe import dataset
-from perdure.recipe.dataset import read_rows
+from perdure.recipe.json_rows import read_rows
 from tests.support.values import json_values
 
 LAYOUTS = [

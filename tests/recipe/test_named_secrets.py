@@ -1,11 +1,12 @@
 import pytest
 
+from perdure.agents.agent import agent_of
 from perdure.core import keys
 from perdure.core.errors import BadInput
 from perdure.core.text import redact
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
-from perdure.recipe.secrets import agent_variables, same_setting
+from perdure.recipe.secrets import same_setting
 
 KEY = "k7Qp2-Zr9x4-Lm0w8"
 AGENT = {"environment": "counter", "agent": {"type": "command", "command": ["a"]}}
@@ -97,10 +98,10 @@ def test_a_variable_that_a_recipe_names_holds_a_key(monkeypatch, setting):
 def test_the_agent_gets_the_value_and_a_missing_variable_is_named(monkeypatch):
     recipe = checked("agent.env.A=Bearer ${GATE}")
     with pytest.raises(BadInput, match="agent.env.A needs the variable GATE"):
-        agent_variables(recipe)
+        agent_of(recipe).variables()
     monkeypatch.setenv("GATE", KEY)
 
-    assert agent_variables(recipe) == {"A": f"Bearer {KEY}"}
+    assert agent_of(recipe).variables() == {"A": f"Bearer {KEY}"}
 
 
 def test_a_stored_secret_still_opens_and_may_move_into_a_variable(monkeypatch):

@@ -8,6 +8,7 @@ from perdure.journal.run import Result, RunState
 from perdure.recipe.schema import Recipe
 from perdure.results.metrics import aggregate_metrics, metrics_of_rows, summary, with_server
 from perdure.workers import queues
+from tests.support.plugins import TRAITS
 
 FAILED = {"failure": Failure(step="seed", kind="boom", cause=""), "termination": "boom"}
 MASKED = {"reward": 0, "masked": True}
@@ -16,7 +17,14 @@ MASKED = {"reward": 0, "masked": True}
 def state_of(*tasks):
     recipe = Recipe(environment={"type": "counter"}, repeats=4)
     state = RunState(
-        Plan(run="r", recipe=recipe, code=None, pages=(), tasks=len(tasks), queues=queues.shared())
+        Plan(
+            run="r",
+            recipe=recipe,
+            traits=TRAITS,
+            pages=(),
+            tasks=len(tasks),
+            queues=queues.shared(),
+        )
     )
     for task, rewards in enumerate(tasks):
         for repeat, given in enumerate(rewards):

@@ -12,13 +12,14 @@ from perdure.results.output_files import FAILURES, METRICS, ROLLOUTS, OutputFile
 from perdure.results.rollout import outcome_of, result_of
 from perdure.workers import queues
 from tests.support.model import says
+from tests.support.plugins import TRAITS
 from tests.support.processes import write_rows
 from tests.support.tasks import run_command, task
 
 PLAN = Plan(
     run="r",
     recipe=Recipe(environment={"type": "counter"}),
-    code=None,
+    traits=TRAITS,
     pages=(),
     tasks=3,
     queues=queues.shared(),

@@ -8,12 +8,13 @@ from contextlib import ExitStack, aclosing
 import pytest
 
 from deploy.podman import BASE
+from perdure.core.connections import Connections
 from perdure.core.errors import Transient
 from perdure.core.types import EpisodeId
-from perdure.recipe.sandboxes import Pool
+from perdure.recipe.schema import Pool
 from perdure.sandboxes import commands
 from perdure.sandboxes.commands import KEPT, Command, Result, Wrecked, run_once
-from perdure.sandboxes.pools import Providers
+from perdure.sandboxes.pools import provider_of
 from perdure.sandboxes.sandbox import Found, Gone, Label, Ran, Sandbox
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 from perdure.workers.programs import find_program
@@ -44,8 +45,11 @@ async def pool(request, podman, monkeypatch):
 
 @pytest.fixture
 async def box(pool):
-    async with aclosing(Providers()) as providers:
-        box = Sandbox(providers[pool], await providers[pool].create(LABEL, SPEC, None))
+    async with aclosing(Connections()) as connections:
+        box = Sandbox(
+            provider_of(pool, connections),
+            await provider_of(pool, connections).create(LABEL, SPEC, None),
+        )
         assert await commands.prepare(box)
         yield box
 
@@ -59,17 +63,20 @@ async def exists(box, path):
 
 
 async def test_it_is_found_again_by_its_label_and_removed(pool, box):
-    async with aclosing(Providers()) as providers:
-        again, other = providers[pool], Label.of(EpisodeId("run", 0, 0), "other journal", "0")
+    async with aclosing(Connections()) as connections:
+        again, other = (
+            provider_of(pool, connections),
+            Label.of(EpisodeId("run", 0, 0), "other journal", "0"),
+        )
         assert await again.create(LABEL, SPEC, None) == box.id
         other_id = await again.create(other, SPEC, None)
         assert await again.find(LABEL.owner) == [Found(box.id, LABEL)]
-        assert len(await again.find()) == 2
+        assert len(await again.find(None)) == 2
 
         for _ in range(2):
             await again.remove(box.id)
 
-        assert await again.find() == [Found(other_id, other)]
+        assert await again.find(None) == [Found(other_id, other)]
     with pytest.raises(Gone):
         await once(box, "1", "true")
 
@@ -165,9 +172,12 @@ async def test_an_agent_that_kills_everything_or_wrecks_its_sandbox(box):
 @pytest.mark.parametrize("pool", ["podman", "docker"], indirect=True)
 async def test_containers_obey_their_limits(pool, podman):
     main = Service(BASE, cpus=0.5, memory_mb=64)
-    async with aclosing(Providers()) as providers:
+    async with aclosing(Connections()) as connections:
         spec = SandboxSpec({MAIN: main}, network="no-network")
-        box = Sandbox(providers[pool], await providers[pool].create(LABEL, spec, None))
+        box = Sandbox(
+            provider_of(pool, connections),
+            await provider_of(pool, connections).create(LABEL, spec, None),
+        )
 
         assert await box.must("list interfaces", "ls /sys/class/net") == b"lo\n"
         assert (await once(box, "1", "python3 -c 'b\"x\" * 2**28'; exit")).status == 137

@@ -61,7 +61,7 @@ class Gateway:
         self, plan: Plan, episode: Episode, attempt: int, new: NewSocket
     ) -> GatewaySession:
         await self.close(episode.id, abandon_calls=False)
-        spec, listener = plan.recipe.agent, None
+        spec, listener = plan.recipe.agent.options(plan.recipe.agent.plugin().Options), None
         if spec.address:
             await self._share(spec.address)
         else:

@@ -8,12 +8,12 @@ from perdure.core.items import tool_fields
 from perdure.core.reply import Reply
 from perdure.core.tokens import with_tokens
 from perdure.core.types import Json
+from perdure.journal.plan import Plan
 from perdure.journal.record import Record
 from perdure.models.finish import CUT_OFF, OVERFLOW
 from perdure.models.request import APIS, body_for, passed_on
 from perdure.models.wire import Answer, ModelApi
 from perdure.recipe.rows import PARAMS, params_of
-from perdure.recipe.schema import Recipe
 
 
 @dataclass
@@ -34,19 +34,22 @@ class _Whole:
         return await self.api.assemble(chunks)
 
 
-def outward(recipe: Recipe, row: Json, api: str, request: Json) -> tuple[ModelApi, Json]:
+def outward(plan: Plan, row: Json, api: str, request: Json) -> tuple[ModelApi, Json]:
     """Gym's agents count on their model server to speak Responses for a model that cannot."""
-    if recipe.agent.type == "gym" and api == "responses":
-        api, body = recipe.model.api, body_for(recipe.model, params_of({PARAMS: request}), None)
+    if plan.traits.agent.needs_translation and api == "responses":
+        api, body = (
+            plan.recipe.model.api,
+            body_for(plan.recipe.model, params_of({PARAMS: request}), None),
+        )
     else:
-        body = passed_on(recipe.model, params_of(row), api, request)
+        body = passed_on(plan.recipe.model, params_of(row), api, request)
     return _Whole(APIS[api], APIS[api].PATH), body
 
 
-def inward(recipe: Recipe, api: str, request: Json, answer: Record) -> Json:
+def inward(plan: Plan, api: str, request: Json, answer: Record) -> Json:
     reply = answer.reply
     assert reply
-    if not (recipe.agent.type == "gym" and api == "responses"):
+    if not (plan.traits.agent.needs_translation and api == "responses"):
         return _with_its_cut_off(reply)
     # Gym takes all three token fields or none.
     tokens = reply.tokens
@@ -54,7 +57,7 @@ def inward(recipe: Recipe, api: str, request: Json, answer: Record) -> Json:
     on_last = [(len(answer.items) - 1, tokens)] if tokens and whole else []
     params = params_of({PARAMS: request})
     return {
-        **({} if recipe.model.api == "chat" else reply.raw),
+        **({} if plan.recipe.model.api == "chat" else reply.raw),
         **reply.details,
         **tool_fields(params, tuple(params.get("tools", ()))),
         "object": "response",

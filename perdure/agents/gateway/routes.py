@@ -79,7 +79,7 @@ async def _model(api: Route, request: web.Request) -> web.StreamResponse:
     async with desk.answering(api, body) as answer:
         if answer.termination and answer.reply:
             return await _send(request, web.json_response(answer.reply.raw, status=400))
-        reply = relay.inward(desk.plan.recipe, api, body, answer)
+        reply = relay.inward(desk.plan, api, body, answer)
         if not body.get("stream"):
             return await _send(request, web.json_response(reply))
         events = streams.events(api, body, reply)

@@ -1,11 +1,10 @@
 """What a branch takes from its parent. It is all copied, so that the parent may be deleted."""
 
+from perdure.client.validate import Draft
 from perdure.core.errors import BadInput
 from perdure.core.items import user_message
 from perdure.core.types import Json
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.osworld.backend import BUILD
-from perdure.integrations.osworld.options import DESKTOP
+from perdure.environments.backend import EnvironmentBackend
 from perdure.journal import images
 from perdure.journal.envelope import seal
 from perdure.journal.episode import Episode
@@ -14,14 +13,14 @@ from perdure.journal.inherit import Kept
 from perdure.journal.plan import Row
 from perdure.journal.record import Branch, Record
 from perdure.journal.snapshot import Snapshot
-from perdure.recipe.schema import EnvironmentSpec
 
 
-def check_replayable(spec: EnvironmentSpec, episode: Episode) -> None:
+def check_replayable(draft: Draft, episode: Episode) -> None:
+    spec, fixed = draft.recipe.environment, draft.traits.environment.fixed
     if episode.agent.get("hands_on"):
         why = "its agent worked in the sandbox by itself, and those commands are not on record"
-    elif spec.fixed_desktop:
-        why = "a fixed desktop cannot be reset"
+    elif fixed:
+        why = f"a {fixed} cannot be reset"
     elif spec.recovery != "replay":
         why = f"`environment.recovery: {spec.recovery}` forbids a replay of its tool calls"
     else:
@@ -38,14 +37,14 @@ def with_branch(
     return [*records, Record(step="seed", branch=branch, environment=environment, items=items)]
 
 
-async def copied(files: Files, kind: str, row: Row, records: list[Record], into: Snapshot) -> Row:
-    """The row as the new run's. `kind` is the environment's type."""
-    digests = []
-    if kind == HARBOR:
-        digests = [part["digest"] for part in row.fields[HARBOR].get("parts", {}).values()]
-    elif kind == DESKTOP:
+async def copied(
+    files: Files, backend: EnvironmentBackend, row: Row, records: list[Record], into: Snapshot
+) -> Row:
+    """Give the row as the new run is to have it, with copies of the files that it needs."""
+    digests = list(backend.files_of(row.fields))
+    if backend.traits.stores_images:
         items = (item for record in records for item in record.observation + record.items)
-        digests = [*map(images.digest_in, images.references(items)), row.fields.get(BUILD)]
+        digests += map(images.digest_in, images.references(items))
     for digest in filter(None, digests):
         if not into.has(digest):
             into.keep(await files.get(digest))

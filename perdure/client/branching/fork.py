@@ -3,14 +3,17 @@
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
 from itertools import filterfalse
 
 from perdure.client.branching.copying import check_replayable, copied, with_branch
-from perdure.client.revisions import essence
-from perdure.client.validate import Draft, check_environment
+from perdure.client.revisions import changed_code, differences
+from perdure.client.validate import Draft, draft_of
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput
 from perdure.core.text import count, well_formed
 from perdure.core.types import EpisodeId
+from perdure.environments.backend import backend_of
 from perdure.journal.episode import Episode
 from perdure.journal.inherit import folded, moves
 from perdure.journal.journal import Journal, UnknownRun
@@ -44,35 +47,39 @@ async def fork_draft(
     if begun:
         # Its parent may have moved on since, or have been deleted.
         recipe = resolve(begun.recipe.model_dump(), settings).check()
-        yield Draft(recipe, check_environment(recipe), None, origin=origin)
+        yield draft_of(recipe, origin)
         return
     id = EpisodeId.parse(origin.parent)
     parent = await journal.plan_of(id)
     recipe = await _recipe(journal, parent, settings)
-    if (code := check_environment(recipe)).digest != parent.code:
+    draft, backend = draft_of(recipe, origin), backend_of(recipe, Connections())
+    if changed := [s for s in changed_code(parent.recipe, recipe) if s.KEY == "type"]:
         raise BadInput(
-            f"The environment of {id} cannot be restored: the code of {recipe.environment.type} "
+            f"Episode {id} cannot be restored: the code of {changed[0].plugin_name} "
             "has changed. Restore it, or fork an episode of `perdure rescore`, which has the new."
         )
     every = await journal.records(id)
     records = _until(id, moves(every), origin.turn or 0)
     _check_can_go_on(recipe, episode := folded(id, records))
     # If the parent itself was replayed, the fields in its kept records may be older code's.
-    if replay := not code.is_all_fields or any(r.branch and r.branch.replay for r in every):
-        check_replayable(recipe.environment, episode)
+    replayed = any(record.branch and record.branch.replay for record in every)
+    if replay := backend.traits.state != "records" or replayed:
+        check_replayable(draft, episode)
     branch = Branch(parent=str(id), turn=origin.turn, replay=replay)
     records = with_branch(records, branch, episode.environment, origin.hint)
     with closing(Snapshot()) as snapshot:
         row = (await journal.row(parent, id.task)).model_copy(update={"copy_number": 0})
-        row = await copied(journal.files(id.run), recipe.environment.type, row, records, snapshot)
+        row = await copied(journal.files(id.run), backend, row, records, snapshot)
         snapshot.append(f"Episode {id}", row)
         snapshot.flush()
-        yield Draft(recipe, code, snapshot, parent.prompt, origin=origin)
+        yield replace(draft, snapshot=snapshot, prompt=parent.prompt)
 
 
 async def _recipe(journal: Journal, parent: Plan, settings: Sequence[Setting]) -> Recipe:
     base, was = (
-        parent.recipe.model_dump(exclude={"dataset", "tasks", "limit", "repeats"}),
+        parent.recipe.model_dump(
+            exclude={"dataset", "dataset_format", "tasks", "limit", "repeats"}
+        ),
         parent.recipe.model,
     )
     asked = resolve(base, settings).check().model
@@ -83,8 +90,7 @@ async def _recipe(journal: Journal, parent: Plan, settings: Sequence[Setting]) -
     if asked.url != was.url:
         base["model"]["name"] = None
     recipe = resolve(base, settings).check()
-    before, now = essence(parent.recipe), essence(recipe)
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changed = list(differences(parent.recipe, recipe))
     changed += [key for key in ("dataset", "tasks", "limit") if getattr(recipe, key)]
     for key in filterfalse(_MAY_CHANGE.fullmatch, changed):
         raise BadInput(f"A fork keeps its parent's {key}. It may change the model and limits.")

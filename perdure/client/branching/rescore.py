@@ -2,14 +2,16 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 
 from perdure.client.branching.copying import check_replayable, copied, with_branch
 from perdure.client.branching.same_tasks import check_same_tasks
-from perdure.client.validate import Draft, drafted
+from perdure.client.validate import Draft, draft_of, drafted
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, DamagedJournal
 from perdure.core.types import EpisodeId, Json
-from perdure.environments.catalog import Code
+from perdure.environments.backend import backend_of
 from perdure.journal.inherit import moves
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Origin, Plan
@@ -19,7 +21,7 @@ from perdure.journal.snapshot import Snapshot
 from perdure.recipe.schema import Recipe
 
 
-def _grading(parent: Plan, today: Recipe) -> Recipe:
+def _grading(parent: Plan, today: Recipe, origin: Origin) -> Draft:
     """Today's environment, with the agent and the model that made the episodes."""
     tasks: Json = {
         "dataset": None,
@@ -28,19 +30,20 @@ def _grading(parent: Plan, today: Recipe) -> Recipe:
         "repeats": 1,
         "skip_verification": False,
     }
-    return today.model_copy(
-        update=tasks | {"agent": parent.recipe.agent, "model": parent.recipe.model}
-    )
+    draft = draft_of(today.model_copy(update=tasks), origin)
+    makers = {"agent": parent.recipe.agent, "model": parent.recipe.model}
+    traits = draft.traits.model_copy(update={"agent": parent.traits.agent})
+    return replace(draft, recipe=draft.recipe.model_copy(update=makers), traits=traits)
 
 
 @asynccontextmanager
 async def rescore_draft(
-    journal: Journal, state: RunState, today: Recipe, code: Code, origin: Origin
+    journal: Journal, state: RunState, today: Recipe, origin: Origin
 ) -> AsyncIterator[Draft]:
     """Raises BadInput, and writes nothing. The dataset is read again if it is still there."""
-    parent, recipe = state.plan, _grading(state.plan, today)
-    kind = recipe.environment.type
-    if not (origin.replay or code.is_all_fields):
+    parent, draft = state.plan, _grading(state.plan, today, origin)
+    backend = backend_of(draft.recipe, Connections())
+    if not (origin.replay or backend.traits.state == "records"):
         raise BadInput(
             "Only a Python environment with no close() has a saved state. Drop --saved-state."
         )
@@ -49,14 +52,14 @@ async def rescore_draft(
             f"Run {parent.run} was made from another, and has no dataset. Drop --dataset."
         )
     with ExitStack() as stack:
-        snapshot, needs, fresh = stack.enter_context(closing(Snapshot())), None, None
+        snapshot, fresh = stack.enter_context(closing(Snapshot())), None
         if _to_be_read(today.dataset, parent.recipe.dataset):
             again = stack.enter_context(
                 drafted(today.model_copy(update={"skip_verification": False}), None)
             )
             assert again.snapshot
-            await check_same_tasks(journal, parent, recipe, code, again.snapshot.rows(0))
-            needs, fresh = again.needs, again.snapshot.rows(0)
+            await check_same_tasks(journal, parent, draft.recipe, again.snapshot.rows(0))
+            draft, fresh = replace(draft, pools=again.pools), again.snapshot.rows(0)
             for data in again.snapshot.files():
                 snapshot.keep(data)
         for task in range(parent.tasks):
@@ -67,30 +70,30 @@ async def rescore_draft(
                 if not result or result.termination in (DamagedJournal.KIND, NEVER_WORKED):
                     continue
                 branch = Branch(parent=str(id), reward=result.reward, replay=origin.replay)
-                if records := await _finished_turn(journal, id, recipe, branch):
+                if records := await _finished_turn(journal, id, draft, branch):
                     own = row.model_copy(
                         update={"copy_number": parent.rollout_index(row.copy_number, repeat)}
                     )
                     snapshot.append(
                         f"Episode {id}",
-                        await copied(journal.files(id.run), kind, own, records, snapshot),
+                        await copied(journal.files(id.run), backend, own, records, snapshot),
                     )
         snapshot.flush()
         if not snapshot.tasks:
             raise BadInput(
                 f"No agent in run {parent.run} has finished its turn, so none can be graded."
             )
-        yield Draft(recipe, code, snapshot, parent.prompt, needs, origin)
+        yield replace(draft, snapshot=snapshot, prompt=parent.prompt)
 
 
 async def _finished_turn(
-    journal: Journal, id: EpisodeId, recipe: Recipe, branch: Branch
+    journal: Journal, id: EpisodeId, draft: Draft, branch: Branch
 ) -> list[Record]:
     episode = await journal.episode(id)
     if not episode.termination or episode.pending or not (branch.replay or episode.restored):
         return []
     if branch.replay:
-        check_replayable(recipe.environment, episode)
+        check_replayable(draft, episode)
     return with_branch(moves(await journal.records(id)), branch, episode.environment)
 
 

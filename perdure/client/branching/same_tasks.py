@@ -12,14 +12,11 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, DamagedJournal, Fault
 from perdure.core.items import user_message
 from perdure.core.types import EpisodeId, Json
-from perdure.environments.backend import EnvironmentBackend, session_of
-from perdure.environments.catalog import Catalog, Code
-from perdure.integrations.harbor.task import HARBOR
-from perdure.integrations.osworld.options import DESKTOP
-from perdure.integrations.osworld.task import fields_of
+from perdure.environments.backend import EnvironmentBackend, backend_of, session_of
 from perdure.journal.episode import Episode
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan, Row
@@ -42,36 +39,31 @@ class _Changed(NamedTuple):
 
 
 async def check_same_tasks(
-    journal: Journal, parent: Plan, recipe: Recipe, code: Code, fresh: Iterator[tuple[Row, str]]
+    journal: Journal, parent: Plan, recipe: Recipe, fresh: Iterator[tuple[Row, str]]
 ) -> None:
     """Raises BadInput."""
-    kind = recipe.environment.type
+    backend = backend_of(recipe, Connections())
     by_prompt = defaultdict[int, list[_Changed]](list)
     for task in range(parent.tasks):
         was = await journal.row(parent, task)
         now, place = next(fresh, (None, f"Task {task} of the dataset"))
-        if not now or (asked := _asked(kind, was.fields)) != _asked(kind, now.fields):
+        if not now or (asked := _asked(backend, was.fields)) != _asked(backend, now.fields):
             raise _another_task(place)
         if was.fields != now.fields:
             by_prompt[hash(json.dumps(asked))].append(_Changed(task, place, was, now))
     for alike in by_prompt.values():
         _check_not_moved(alike)
-    if kind not in (HARBOR, DESKTOP):
-        async with aclosing(Catalog()) as catalog:
-            catalog.add(code)
-            resources = catalog.plain(recipe.environment, code.digest)
+    # A sandbox or a desktop is too costly to seed just to compare its prompt.
+    if not backend.traits.runs_commands:
+        async with aclosing(backend.connections):
             changed = [*chain(*by_prompt.values())]
-            await _check_seeds(journal, parent, resources, changed, recipe.concurrency)
+            await _check_seeds(journal, parent, backend, changed, recipe.concurrency)
 
 
-def _asked(kind: str, row: Json) -> list[object]:
-    """As much of it as the row itself shows."""
-    asked = [prompt_of(row), params_of(row).get("instructions"), row.get("task_name")]
-    if kind == HARBOR:
-        asked.append(row[HARBOR]["instruction"])
-    elif kind == DESKTOP:
-        asked += [fields_of(row).get(key) for key in ("id", "instruction")]
-    return asked
+def _asked(backend: EnvironmentBackend, row: Json) -> list[object]:
+    """Give as much of what the model is asked as the row itself shows."""
+    instructions = params_of(row).get("instructions")
+    return [prompt_of(row), instructions, row.get("task_name"), backend.question_of(row)]
 
 
 def _check_not_moved(rows: list[_Changed]) -> None:
@@ -101,7 +93,7 @@ def _shared(one: Leaves, other: Leaves) -> int:
 async def _check_seeds(
     journal: Journal,
     parent: Plan,
-    resources: EnvironmentBackend,
+    backend: EnvironmentBackend,
     rows: list[_Changed],
     at_once: int,
 ) -> None:
@@ -112,14 +104,14 @@ async def _check_seeds(
         trial = Episode(EpisodeId(f"{parent.run}-trial", task, 0), position=1)
         session = session_of(parent, row, trial, journal.files(parent.run))
         try:
-            seen = await resources.seed(session)
+            seen = await backend.seed(session)
             session = replace(session, state=seen.state)
             return (user_message(seen.content),) if seen.content else ()
         except Fault:
             return None
         finally:
             with suppress(Fault):
-                await resources.close(session)
+                await backend.close(session)
 
     async def asks_another(row: _Changed) -> bool:
         if not (recorded := await _recorded_observation(journal, parent, row.task)):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from perdure.client.revisions import first_plan, store_plan
 from perdure.client.validate import Draft
+from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, Fault
 from perdure.core.types import EpisodeId
-from perdure.environments.backend import session_of
-from perdure.environments.catalog import Catalog
+from perdure.environments.backend import backend_of, session_of
 from perdure.environments.replay import Diverged, replay
 from perdure.journal.inherit import inherit
 from perdure.journal.journal import Journal
@@ -27,11 +27,10 @@ async def try_restoring(draft: Draft, run: str) -> None:
     if not (episode.branch and episode.branch.replay):
         return
     session = session_of(plan, row, episode, journal.files(id.run))
-    async with aclosing(Catalog()) as catalog:
-        catalog.add(draft.code)
-        resources = catalog.resources(plan)
+    async with aclosing(Connections()) as connections:
+        backend = backend_of(plan.recipe, connections)
         try:
-            seen, _ = await replay(resources, session, await journal.records(id))
+            seen, _ = await replay(backend, session, await journal.records(id))
             session = replace(session, state=seen.state)
         except (Diverged, Fault) as why:
             raise BadInput(
@@ -39,4 +38,4 @@ async def try_restoring(draft: Draft, run: str) -> None:
             ) from None
         finally:
             with suppress(Fault):
-                await resources.close(session)
+                await backend.close(session)

@@ -2,19 +2,28 @@
 
 import json
 
-from perdure.core.errors import LOST, Fault
+from perdure.core.errors import BadInput
 from perdure.core.text import parse_json
-from perdure.core.types import Json, Response, StepName, ToolCall, Verdict
-from perdure.environments.backend import TIMEOUT, Session, ToolResult, mistake, unknown_tool
+from perdure.core.traits import EnvironmentTraits
+from perdure.core.types import Json, Response, ToolCall, Verdict
+from perdure.environments.backend import (
+    TIMEOUT,
+    EnvironmentBackend,
+    SeedResult,
+    Session,
+    ToolResult,
+    mistake,
+    unknown_tool,
+)
 from perdure.integrations.harbor import damage, verifier
 from perdure.integrations.harbor.briefing import brief
 from perdure.integrations.harbor.strict import fill_env
-from perdure.integrations.harbor.trial import Trial
-from perdure.recipe.schema import Recipe
+from perdure.integrations.harbor.task import HARBOR
+from perdure.integrations.harbor.trial import HarborOptions, Trial
 from perdure.sandboxes import commands
 from perdure.sandboxes.commands import Command, Wrecked
-from perdure.sandboxes.pools import Providers, remove_all, this_machine
-from perdure.sandboxes.sandbox import Label
+from perdure.sandboxes.pools import remove_all, this_machine
+from perdure.sandboxes.sandbox import Label, Workspace
 
 SOLVE = "run_solution"
 """The oracle's one call. No model is offered it."""
@@ -30,27 +39,31 @@ BASH: Json = {
 }
 
 
-class HarborBackend:
+class HarborBackend(EnvironmentBackend):
+    Options = HarborOptions
     tools = (BASH,)
-    may_prompt = True
-    survives_close = False
-    tied = False
+    traits = EnvironmentTraits(gives_prompt=True, runs_commands=True, lends_sandbox=True)
+    dataset_format = "harbor"
 
-    def __init__(self, recipe: Recipe, salt: str, env: Json, providers: Providers) -> None:
-        """`env` is what the agent wants set for its commands."""
-        self._recipe, self._salt, self._env, self._providers = recipe, salt, env, providers
+    def files_of(self, row: Json) -> list[str]:
+        return [part["digest"] for part in row[HARBOR].get("parts", {}).values()]
 
-    def check_row(self, row: Json) -> None:
-        """Tasks are checked as they are read from their folders."""
+    def question_of(self, row: Json) -> object:
+        return row[HARBOR]["instruction"]
 
-    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
-        return fault.kind == LOST
+    def workspace(self, session: Session) -> Workspace:
+        trial = self._trial(session)
+        user, workdir = trial.config.agent.user, trial.config.environment.workdir
+        return Workspace(trial.provider, trial.sandbox, user, workdir)
 
-    async def seed(self, session: Session) -> ToolResult:
+    def wrecked(self, session: Session) -> ToolResult:
+        return _wrecked(session.state | {"stopped": True}, "the command has stopped it")
+
+    async def seed(self, session: Session) -> SeedResult:
         with (trial := self._trial(session)).redacting():
             return await self._seed(trial, session)
 
-    async def _seed(self, trial: Trial, session: Session) -> ToolResult:
+    async def _seed(self, trial: Trial, session: Session) -> SeedResult:
         config, label = trial.config, trial.label(str(session.position))
         start = label, trial.wanted.agent, config.environment.workdir
         here = trial.provider.local
@@ -64,7 +77,7 @@ class HarborBackend:
         machine = this_machine() if here else None
         state: Json = {"sandbox": sandbox.id, "machine": machine}
         state["sound"] = not await damage.check(sandbox, config.environment.workdir)
-        return ToolResult(
+        return SeedResult(
             trial.task.instruction.rstrip("\n") + more if more else trial.task.instruction,
             state | {"uname": uname.decode().splitlines()},
             unlabelled=here and not found_again,
@@ -73,9 +86,9 @@ class HarborBackend:
         )
 
     async def call(self, session: Session, call: ToolCall) -> ToolResult:
-        trial, key, limits = self._trial(session), str(session.position), self._recipe.limits
-        agent, env, text = trial.config.agent, self._env, _command_in(call)
-        if call.name == SOLVE and self._recipe.agent.type == "oracle":
+        trial, key, limits = self._trial(session), str(session.position), self.recipe.limits
+        agent, env, text = trial.config.agent, session.prompt.get("env", {}), _command_in(call)
+        if call.name == SOLVE and self.recipe.agent.type == "oracle":
             await trial.upload(trial.sandbox, "solution", f"agent-{key}")
             text, seconds = "/solution/solve.sh; exit", limits.agent or agent.timeout_sec
             env = {"DEBIAN_FRONTEND": "noninteractive"}
@@ -108,16 +121,18 @@ class HarborBackend:
             return await verifier.verify(trial)
 
     async def close(self, session: Session) -> None:
-        owner = Label.of(session.episode, self._salt).owner
+        owner = Label.of(session.episode, session.salt).owner
         await remove_all(lambda: self._trial(session).provider, owner, session.state)
 
     def _trial(self, session: Session) -> Trial:
-        return Trial(self._recipe, self._salt, self._providers, session)
+        return Trial(self.recipe, self.connections, session)
 
 
-def stopped(session: Session) -> ToolResult:
-    """For a command that stops every sandbox that it is given."""
-    return _wrecked(session.state | {"stopped": True}, "the command has stopped it")
+def require_task_folders(backend: EnvironmentBackend, agent: str) -> None:
+    if not isinstance(backend, HarborBackend):
+        raise BadInput(
+            f"The agent {agent} is for task folders. Use the recipe harbor, or leave it out."
+        )
 
 
 def _wrecked(state: Json, why: str) -> ToolResult:

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from perdure.integrations.harbor import strict
 from perdure.integrations.harbor.strict import Image, Inner, Lookup, Name, Strict, megabytes
 from perdure.recipe.duration import parse_duration
-from perdure.recipe.section import Words
+from perdure.recipe.values import Words
 from perdure.sandboxes import spec
 from perdure.sandboxes.spec import MAIN, Condition
 

@@ -1,19 +1,24 @@
 """The prompt of the agent `mini-swe`: ours, a user's, or mini-SWE-agent's own."""
 
 import ast
+from functools import lru_cache
 from importlib import metadata, resources
 from pathlib import Path
+from typing import Self
 
-from jinja2 import TemplateError
+from jinja2 import StrictUndefined, Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import ConfigDict, ValidationError
 
 from perdure.core.errors import BadInput
-from perdure.core.types import Json
-from perdure.integrations.harbor.mini_swe import MiniPrompt, Wording, try_out
-from perdure.integrations.scraping import sentence
-from perdure.recipe.agent import OR_BUILTIN, AgentSpec
+from perdure.core.types import Json, Value
+from perdure.integrations.harbor.backend import BASH
+from perdure.integrations.scraping import OR_BUILTIN, sentence
+from perdure.recipe.values import Variable, Whole
 from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("mini_swe.yaml")))
+UNAME = ("system", "node", "release", "version", "machine")
 _UPSTREAM = "mini-swe-agent"
 _TAKEN = {
     "agent": (
@@ -33,19 +38,69 @@ _ELSEWHERE = {
 }
 
 
-def load(spec: AgentSpec) -> tuple[str, Json]:
+class Wording(Value):
+    """`{}` stands for the detail."""
+
+    no_call: str
+    bad_json: str
+    unknown_tool: str
+    no_command: str
+    failed: str
+
+
+class MiniPrompt(Value):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    system_template: str
+    instance_template: str
+    observation_template: str
+    format_error_template: str
+    wording: Wording
+    tool: Json = BASH
+    env: dict[Variable, str] = {}
+    step_limit: Whole = 0
+    max_consecutive_format_errors: Whole = 3
+
+    @classmethod
+    def read(cls, fields: Json, name: str) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            raise BadInput(f"{name}: {'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
+
+
+def try_out(prompt: MiniPrompt) -> None:
+    """Raises whatever a template would raise in an episode."""
+    known = dict.fromkeys(("task", *UNAME), "") | {"n_model_calls": 0}
+    for template in (prompt.system_template, prompt.instance_template):
+        compiled(template).render(known)
+    for text in ("", "long " * 10_000):
+        output = {"output": text, "returncode": 0, "exception_info": text}
+        compiled(prompt.observation_template).render(known, output=output)
+    for finish in ("stop", "length"):
+        about = {"error": "", "has_tool_calls": False, "finish_reason": finish, "actions": []}
+        compiled(prompt.format_error_template).render(about)
+
+
+@lru_cache(64)
+def compiled(source: str) -> Template:
+    return ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(source)
+
+
+def load(source: str) -> tuple[str, Json]:
     """Its name and its fields."""
-    name, fields = spec.prompt, _fields(_BUILTIN)
+    name, fields = source, _fields(_BUILTIN)
     if name == "upstream":
         name, theirs = _upstream()
         fields |= theirs
     elif name != "builtin":
         name, fields = Path(name).name, fields | _fields(Path(name))
-    prompt = MiniPrompt.read(fields, spec.prompt)
+    prompt = MiniPrompt.read(fields, source)
     try:
         try_out(prompt)
     except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise BadInput(f"{spec.prompt}: a template does not render: {error}. Mend it.") from None
+        raise BadInput(f"{source}: a template does not render: {error}. Mend it.") from None
     return name, prompt.model_dump(mode="json")
 
 

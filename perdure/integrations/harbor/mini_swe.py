@@ -3,62 +3,28 @@
 import json
 import re
 import subprocess
-from functools import lru_cache
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
-from jinja2 import StrictUndefined, Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import ConfigDict, ValidationError
+from jinja2 import TemplateError
 
-from perdure.agents.agent import AgentAction
-from perdure.core.errors import BadInput, Permanent
+from perdure.agents.agent import AgentAction, StepAgent
+from perdure.core.errors import Permanent
 from perdure.core.items import text_of, user_message
+from perdure.core.plugins import Options
 from perdure.core.reply import Reply
-from perdure.core.types import Json, ToolCall, Value
-from perdure.environments.backend import ToolResult
-from perdure.integrations.harbor.backend import BASH
+from perdure.core.types import Json, ToolCall
+from perdure.environments.backend import EnvironmentBackend, ToolResult
+from perdure.integrations.harbor.backend import require_task_folders
+from perdure.integrations.harbor.mini_prompts import UNAME, MiniPrompt, compiled, load
+from perdure.integrations.scraping import PromptSource
 from perdure.journal.episode import Episode
 from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW, REFUSAL, REPETITION
 from perdure.models.request import SPARSE
-from perdure.recipe.agent import AgentSpec
 from perdure.recipe.rows import params_of
-from perdure.recipe.section import Variable, Whole
 from perdure.sandboxes.commands import gap
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-_UNAME = ("system", "node", "release", "version", "machine")
-
-
-class Wording(Value):
-    """`{}` stands for the detail."""
-
-    no_call: str
-    bad_json: str
-    unknown_tool: str
-    no_command: str
-    failed: str
-
-
-class MiniPrompt(Value):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    system_template: str
-    instance_template: str
-    observation_template: str
-    format_error_template: str
-    wording: Wording
-    tool: Json = BASH
-    env: dict[Variable, str] = {}
-    step_limit: Whole = 0
-    max_consecutive_format_errors: Whole = 3
-
-    @classmethod
-    def read(cls, fields: Json, name: str) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise BadInput(f"{name}: {'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
 
 
 class _Output(str):
@@ -70,12 +36,30 @@ class _Output(str):
         return super().__len__() + self.dropped - len(gap(self.dropped))
 
 
-class MiniSweAgent:
+class MiniSweAgent(StepAgent):
     """Its state is the number of replies in a row that broke the format."""
 
-    def __init__(self, spec: AgentSpec, prompt: Json) -> None:
-        self._prompt = MiniPrompt.model_validate(prompt)
-        self._max_turns = spec.max_turns or self._prompt.step_limit
+    class Options(Options):
+        prompt: PromptSource = "builtin"
+
+    options: Options
+
+    def check(self, backend: EnvironmentBackend) -> None:
+        require_task_folders(backend, "mini-swe")
+
+    def load_prompt(self) -> tuple[str, Json]:
+        return load(self.options.prompt)
+
+    def hands_in(self, call: ToolCall) -> bool:
+        return SUBMIT in call.arguments
+
+    @cached_property
+    def _prompt(self) -> MiniPrompt:
+        return MiniPrompt.model_validate(self.prompt)
+
+    @property
+    def _max_turns(self) -> int:
+        return self.max_turns or self._prompt.step_limit
 
     async def open(self, episode: Episode) -> AgentAction:
         if episode.prompt:
@@ -133,9 +117,6 @@ class MiniSweAgent:
             ToolResult(text, {}).items(call), termination=ending, drop_calls=bool(ending)
         )
 
-    async def close(self, episode: Episode) -> None:
-        """It holds nothing outside its state."""
-
     def _problem(self, call: ToolCall) -> str:
         wording, problem, arguments = self._prompt.wording, "", {}
         try:
@@ -149,21 +130,8 @@ class MiniSweAgent:
         return problem.strip()
 
 
-def try_out(prompt: MiniPrompt) -> None:
-    """Raises whatever a template would raise in an episode."""
-    known = dict.fromkeys(("task", *_UNAME), "") | {"n_model_calls": 0}
-    for template in (prompt.system_template, prompt.instance_template):
-        _template(template).render(known)
-    for text in ("", "long " * 10_000):
-        output = {"output": text, "returncode": 0, "exception_info": text}
-        _template(prompt.observation_template).render(known, output=output)
-    for finish in ("stop", "length"):
-        about = {"error": "", "has_tool_calls": False, "finish_reason": finish, "actions": []}
-        _template(prompt.format_error_template).render(about)
-
-
 def _known(episode: Episode) -> Json:
-    uname = dict(zip(_UNAME, episode.environment["uname"], strict=True))
+    uname = dict(zip(UNAME, episode.environment["uname"], strict=True))
     task = text_of(episode.observation[0]["content"])
     return uname | {"task": task, "n_model_calls": episode.turns}
 
@@ -178,14 +146,9 @@ def _finish(reply: Reply) -> Any:
     return (reply.raw.get("choices") or [{}])[0].get("finish_reason") or "stop"
 
 
-@lru_cache(64)
-def _template(source: str) -> Template:
-    return ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(source)
-
-
 def _render(source: str, known: Json) -> str:
     try:
-        return _template(source).render(known)
+        return compiled(source).render(known)
     except TemplateError as error:
         raise Permanent(
             "bad_prompt", f"A template of the prompt does not render: {error}"

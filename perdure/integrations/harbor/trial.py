@@ -1,53 +1,32 @@
 """One episode's hold on its task: the provider, the sandboxes and the worker's variables."""
 
 import hashlib
-import os
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from perdure.core import keys
-from perdure.core.errors import Fault, Permanent, Unavailable
-from perdure.core.text import redact
+from perdure.core.connections import Connections
+from perdure.core.errors import Fault, Permanent
+from perdure.core.plugins import Options
 from perdure.environments.backend import Session
 from perdure.integrations.harbor.task import HARBOR, Task
 from perdure.recipe.schema import Recipe
+from perdure.recipe.values import Word
 from perdure.sandboxes import archives, commands, pools
 from perdure.sandboxes.sandbox import Label, Sandbox
 from perdure.sandboxes.spec import SandboxSpec
+from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
 
-def passed_variables(recipe: Recipe) -> dict[str, str]:
-    if missing := [name for name in recipe.environment.pass_env if name not in os.environ]:
-        raise Unavailable(
-            "wrong_worker", f"environment.pass_env names {missing[0]}, which is not set. Set it."
-        )
-    return {name: os.environ[name] for name in recipe.environment.pass_env}
-
-
-def hidden(text: str, variables: dict[str, str]) -> str:
-    """Without any key, be it in a variable that the sandbox was given or in another."""
-    for name, value in variables.items():
-        if keys.is_key(value, surely=keys.marks_a_secret(name)):
-            text = text.replace(value, f"[{name}]")
-    return redact(text)
-
-
-def as_logs(members: Iterable[archives.Member], variables: dict[str, str]) -> bytes:
-    """Plain files only, since they are unpacked on the user's machine. The first of a name wins."""
-    files: dict[str, bytes] = {}
-    for info, data in members:
-        if info.isreg():
-            text = hidden(data.decode(errors="surrogateescape"), variables)
-            files.setdefault(hidden(info.name, variables), text.encode(errors="surrogateescape"))
-    return archives.pack(files)
+class HarborOptions(Options):
+    reward_key: Word | None = None
 
 
 class Trial:
-    def __init__(self, recipe: Recipe, salt: str, providers: pools.Providers, at: Session) -> None:
-        self.recipe, self.session, self._salt = recipe, at, salt
+    def __init__(self, recipe: Recipe, connections: Connections, at: Session) -> None:
+        self.recipe, self.session, self._salt = recipe, at, at.salt
         self.task = Task.model_validate(at.task[HARBOR])
-        self.config = self.task.config
+        self.config, self.options = self.task.config, recipe.environment.options(HarborOptions)
         self.variables = passed_variables(recipe)
         try:
             self.wanted = self.task.sandboxes(self.variables.get)
@@ -55,7 +34,8 @@ class Trial:
             raise Permanent(
                 "environment_error", f"With this worker's variables, {error}."
             ) from None
-        self.provider = providers[pools.pool_for(recipe.sandboxes, self.wanted.gpus)]
+        pool = pools.pool_for(recipe.sandboxes, self.wanted.gpus)
+        self.provider = pools.provider_of(pool, connections)
 
     @property
     def sandbox(self) -> Sandbox:

@@ -146,7 +146,7 @@ async def _test(trial: Trial, sandbox: Sandbox, workdir: str | None) -> Logged:
     try:
         if result.status is None:
             raise ValueError(f"The tests ran past their limit of {seconds:g} s.")
-        verdict = rewards.verdict_of(read, trial.recipe.environment.reward_key)
+        verdict = rewards.verdict_of(read, trial.options.reward_key)
     except ValueError as error:
         kind = "verifier_timeout" if result.status is None else "no_reward"
         fault: Fault = Permanent(kind, f"{error} Their output ends: {ending_of(output, 1500)}")

@@ -4,10 +4,15 @@ import asyncio
 import secrets
 import socket
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Annotated, Literal
 
-from perdure.agents.external import AGENT_LOST, Access, Exit, request_for
+from pydantic import AfterValidator
+
+from perdure.agents.external import AGENT_LOST, Access, Exit, ExternalAgent, request_for
 from perdure.core import keys
+from perdure.core.connections import Connections
 from perdure.core.errors import (
     BadInput,
     Exhausted,
@@ -17,39 +22,71 @@ from perdure.core.errors import (
     Unavailable,
     Unreachable,
 )
+from perdure.core.plugins import MAY_CHANGE
+from perdure.core.traits import AgentTraits
 from perdure.core.types import Json
-from perdure.environments.backend import Session
-from perdure.integrations.harbor.trial import Trial
+from perdure.core.urls import check_agent_url
+from perdure.environments.backend import EnvironmentBackend, Session
 from perdure.integrations.nemo_gym import wire
-from perdure.integrations.nemo_gym.server import Answer, GymServer
+from perdure.integrations.nemo_gym.server import Answer, GymServer, GymServers
 from perdure.journal.episode import Episode
 from perdure.journal.plan import Plan
 from perdure.recipe.variables import variable
+from perdure.sandboxes.sandbox import Workspace
 from perdure.sandboxes.spec import MAIN
 
 _OPEN, _CLOSE = "v1/agent_sessions", "v1/agent_sessions/close"
 _FAULT = "agent_server_error"
 
 
-async def reach_agent(server: GymServer) -> None:
-    """Before a run. Raises BadInput."""
-    try:
-        async with asyncio.timeout(60):
-            await _check_sessions(server)
-    except Permanent as fault:
-        raise BadInput(str(fault)) from None
-    except (Fault, TimeoutError) as error:
-        said = str(error) or f"{server.url} does not answer within 60 s."
-        raise Unreachable(f"{said} Start the agent's server, or mend agent.url.") from None
+class GymAgent(ExternalAgent):
+    class Options(ExternalAgent.Options):
+        url: Annotated[str, AfterValidator(check_agent_url), MAY_CHANGE]
+        grant: Literal["direct_http", "mcp"] | None = None
+        sandbox_provider: str | None = None
+
+        @property
+        def address(self) -> str:
+            return self.gateway or "127.0.0.1:11100"
+
+    options: Options
+    traits = AgentTraits(external=True, needs_translation=True)
+
+    def process(
+        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+    ) -> "_ServerSession":
+        server = backend.connections.get(GymServers)[self.options.url]
+        workspace = backend.workspace(session) if self.options.sandbox_provider else None
+        return _ServerSession(self.options, plan, episode, session, server, workspace)
+
+    def check(self, backend: EnvironmentBackend) -> None:
+        if self.options.sandbox_provider and not backend.traits.lends_sandbox:
+            raise BadInput(
+                "agent.sandbox_provider is for task folders. "
+                "Use the recipe harbor, or leave it out."
+            )
+
+    async def reach(self, connections: Connections) -> None:
+        server = connections.get(GymServers)[self.options.url]
+        try:
+            async with asyncio.timeout(60):
+                await _check_sessions(server)
+        except Permanent as fault:
+            raise BadInput(str(fault)) from None
+        except (Fault, TimeoutError) as error:
+            said = str(error) or f"{server.url} does not answer within 60 s."
+            raise Unreachable(f"{said} Start the agent's server, or mend agent.url.") from None
 
 
-class GymAgent:
-    def __init__(
-        self, plan: Plan, episode: Episode, session: Session, server: GymServer, trial: Trial | None
-    ) -> None:
-        self._plan, self._episode, self._session = plan, episode, session
-        self._server, self._trial = server, trial
-        self._receipt: Json = {}
+@dataclass
+class _ServerSession:
+    _options: GymAgent.Options
+    _plan: Plan
+    _episode: Episode
+    _session: Session
+    _server: GymServer
+    _workspace: Workspace | None
+    _receipt: Json = field(default_factory=dict)
 
     async def socket(self) -> socket.socket:
         return socket.socket()
@@ -72,7 +109,7 @@ class GymAgent:
         cause = "The worker that was waiting for the agent server's reply is gone."
         raise Transient(AGENT_LOST, cause)
 
-    async def play(self, access: Access) -> Exit:
+    async def run(self, access: Access) -> Exit:
         """It is never sent twice: the agent would play its whole turn again, tools and all."""
         route, cookies = f"ng-rollout/{access.token}/v1/responses", self._cookies
         try:
@@ -98,12 +135,9 @@ class GymAgent:
         # With 409, the server has restarted or has forgotten an earlier close.
         self._receipt = {} if answer.status == 409 else answer.body(_FAULT)
 
-    async def evidence(self) -> tuple[Json, bytes | None]:
+    async def collect_logs(self) -> tuple[Json, bytes | None]:
         seen = self._receipt.get("agent_observations")
         return {"observations": seen} if seen else {}, None
-
-    async def release(self) -> None:
-        """It has nothing here."""
 
     @property
     def _cookies(self) -> Json:
@@ -111,7 +145,7 @@ class GymAgent:
         return keys.restored(stored, partial(variable, key="The agent's session"))
 
     def _grant(self, access: Access) -> Json:
-        kind, headers = self._plan.recipe.agent.grant, {"Authorization": f"Bearer {access.token}"}
+        kind, headers = self._options.grant, {"Authorization": f"Bearer {access.token}"}
         grant = {"kind": kind or "direct_http", "name": "perdure", "required": True}
         if kind != "mcp":
             return grant | {"base_url": f"{access.url}/tools", "headers": headers}
@@ -120,12 +154,12 @@ class GymAgent:
 
     async def _sandbox_access(self) -> Json | None:
         """The task's own sandbox, or the one that a resources server has offered."""
-        name, trial = self._plan.recipe.agent.sandbox_provider, self._trial
-        if not (name and trial):
+        name, lent = self._options.sandbox_provider, self._workspace
+        if not (name and lent):
             return self._session.state.get("sandbox_access")
-        id = f"{trial.sandbox.id}.{MAIN}" if trial.provider.local else trial.sandbox.id
-        workdir = trial.config.environment.workdir
-        workdir = workdir or (await trial.sandbox.must("find its folder", "pwd")).decode().strip()
+        box = lent.sandbox
+        id = f"{box.id}.{MAIN}" if lent.provider.local else box.id
+        workdir = lent.workdir or (await box.must("find its folder", "pwd")).decode().strip()
         direct = {"kind": "direct", "provider_config_ref": name, "descriptor": {"sandbox_id": id}}
         return {"connection": direct, "workdir": workdir}
 

@@ -6,29 +6,51 @@ server lasts, and only if every request sent to it was answered. Where a proxy c
 restart from that watch, the session's score is confirmed by replay.
 """
 
+import asyncio
 import json
 import re
 import secrets
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from perdure.core.errors import LOST, Exhausted, Fault, NotSent, Permanent, Transient, Unavailable
+from perdure.core.errors import (
+    LOST,
+    BadInput,
+    Exhausted,
+    Fault,
+    NotSent,
+    Permanent,
+    Transient,
+    Unavailable,
+)
 from perdure.core.log import log, said_lately
 from perdure.core.text import shorten
+from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import Json, Response, StepName, ToolCall, Value, Verdict
-from perdure.environments.backend import TOOL_ERROR, Session, ToolResult, mistake, unknown_tool
+from perdure.environments.backend import (
+    TOOL_ERROR,
+    EnvironmentBackend,
+    SeedResult,
+    Session,
+    ToolResult,
+    mistake,
+    unknown_tool,
+)
 from perdure.integrations.nemo_gym import wire
 from perdure.integrations.nemo_gym.confirm import Replay, confirmed
 from perdure.integrations.nemo_gym.line import Line
+from perdure.integrations.nemo_gym.metrics import server_metrics
 from perdure.integrations.nemo_gym.profile import Profile
-from perdure.integrations.nemo_gym.routing import route
+from perdure.integrations.nemo_gym.routing import GymOptions, route, urls
 from perdure.integrations.nemo_gym.server import PASSING, Answer, GymServer, GymServers
 from perdure.integrations.nemo_gym.watch import Held, ServerInstance
 from perdure.journal.files import digest_of
+from perdure.journal.journal import Journal
+from perdure.journal.run import RunState
 from perdure.recipe.rows import PARAMS, params_of
-from perdure.recipe.schema import EnvironmentSpec
 
 _CONTROL = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
 _ROUTE = re.compile(r"\w[\w.:-]*")
@@ -64,19 +86,34 @@ class State(Value):
         return held if held and held.calls == self.calls else None
 
 
-class GymBackend:
-    tools: tuple[Json, ...] = ()
-    may_prompt, survives_close, tied = True, False, True
+class GymBackend(EnvironmentBackend):
+    Options = GymOptions
+    options: GymOptions
+    traits = EnvironmentTraits(state="worker", gives_prompt=True)
 
-    def __init__(self, spec: EnvironmentSpec, servers: GymServers) -> None:
-        self._spec, self._servers = spec, servers
+    @property
+    def _servers(self) -> GymServers:
+        return self.connections.get(GymServers)
+
+    def check(self) -> None:
+        if not urls(self.options):
+            raise BadInput(
+                "This recipe needs a NeMo Gym resources server. Give its URL with "
+                "--environment-url, or as environment.url or environment.routes in the recipe."
+            )
+
+    async def reach(self) -> None:
+        await asyncio.gather(*(self._servers[url].reach() for url in urls(self.options)))
+
+    async def metrics(self, journal: Journal, state: RunState, rollouts: Path) -> dict[str, Json]:
+        return await server_metrics(self._servers, journal, state, rollouts)
 
     def check_row(self, row: Json) -> None:
-        route(self._spec, row)
+        route(self.options, row)
         if "input" not in params_of(row):
             raise ValueError(f'a Gym server needs "{PARAMS}": {{"input": ...}}, even if it is []')
 
-    async def seed(self, session: Session) -> ToolResult:
+    async def seed(self, session: Session) -> SeedResult:
         server = self._server(session)
         life, profile = await server.connect()
         # A first seed can be found again by its name. A later one must never meet a used session.
@@ -105,7 +142,7 @@ class GymBackend:
             sandbox_access=reply.get("sandbox_access") if profile.typed else None,
         )
         by_name = profile.typed and profile.own_seed and session.position > 0
-        return ToolResult(
+        return SeedResult(
             observation,
             state.model_dump(mode="json"),
             unlabelled=by_name or bool({"close", "end_session"} & {*profile.closers}),
@@ -127,7 +164,7 @@ class GymBackend:
         same_line = state.profile.stepwise or bool(held and held.line and held.line.unbroken)
         if nothing_to_lose or (state.proven and same_line):
             return verdict
-        if state.sandbox_access or (state.calls and self._spec.recovery != "replay"):
+        if state.sandbox_access or (state.calls and self.recipe.environment.recovery != "replay"):
             if not said_lately("unconfirmed"):
                 log.warning(_UNCONFIRMED, server=server.url)
             return replace(verdict, info=verdict.info | {"unconfirmed": True})
@@ -210,9 +247,9 @@ class GymBackend:
 
     async def _replay(self, session: Session, held: Held, response: Response) -> Replay:
         """Play the calls of `held` in a new session, and score that."""
-        seen = await self.seed(replace(session, state={}))
-        session, difference = replace(session, state=seen.state), None
-        if (output := _digest(seen.content)) != held.first_output:
+        seeded = await self.seed(replace(session, state={}))
+        session, difference = replace(session, state=seeded.state), None
+        if (output := _digest(seeded.content)) != held.first_output:
             difference = "the seed", output
         try:
             for number, (call, was) in enumerate(held.moves, 1):
@@ -285,7 +322,7 @@ class GymBackend:
 
     def _server(self, session: Session) -> GymServer:
         try:
-            return self._servers[route(self._spec, session.row)[1]]
+            return self._servers[route(self.options, session.row)[1]]
         except ValueError as error:
             raise Permanent("environment_error", f"The row has no server: {error}.") from None
 

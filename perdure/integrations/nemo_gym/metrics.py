@@ -1,22 +1,30 @@
 """A benchmark's own metrics, which only its resources server can work out."""
 
 import asyncio
+import json
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 
-from perdure.core.errors import Transient
-from perdure.core.types import Json
-from perdure.integrations.nemo_gym.routing import route
+from perdure.core.errors import Fault, Transient
+from perdure.core.log import log
+from perdure.core.text import redact
+from perdure.core.types import Json, Value
+from perdure.integrations.nemo_gym.routing import route, routing_of
 from perdure.integrations.nemo_gym.server import GymServers
+from perdure.journal.journal import Journal, retry_io
+from perdure.journal.run import Result, RunState
 from perdure.recipe.rows import PARAMS
 from perdure.recipe.schema import Recipe
+from perdure.results.metrics import metrics_of, with_server
 
 
 async def ask(servers: GymServers, recipe: Recipe, rows: Iterable[Json]) -> dict[str, Json]:
     """Each route's metrics for its rows, with "" for `environment.url`. Raises Fault."""
     groups = defaultdict(list)
     for row in rows:
-        groups[route(recipe.environment, row)].append(_light(row))
+        groups[route(routing_of(recipe), row)].append(_light(row))
     found = {}
     for (name, url), group in groups.items():
         try:
@@ -35,3 +43,49 @@ def _light(row: Json) -> Json:
     response = row.get("response") or {}
     kept = {k: response[k] for k in ("usage", "incomplete_details") if response.get(k) is not None}
     return {k: v for k, v in row.items() if k not in (PARAMS, "perdure")} | {"response": kept}
+
+
+class ServerMetrics(Value):
+    by_route: dict[str, Json]
+
+
+async def server_metrics(
+    servers: GymServers, journal: Journal, state: RunState, rollouts: Path
+) -> dict[str, Json]:
+    """Each route's figures with its server's laid over them, or none if no server gave any."""
+    if not (theirs := await _asked(servers, journal, state, rollouts)):
+        return {}
+    return {
+        name: with_server(metrics_of(state.plan, results), theirs.get(name, {}))
+        for name, results in sorted((await _by_route(journal, state)).items())
+    }
+
+
+async def _by_route(journal: Journal, state: RunState) -> dict[str, list[Result]]:
+    spec, groups = routing_of(state.plan.recipe), defaultdict(list)
+    if not spec.routes:
+        return {"": list(state.results.values())}
+    for (task, _), result in sorted(state.results.items()):
+        row = await retry_io(partial(journal.row, state.plan, task))
+        groups[route(spec, row.fields)[0] or ""].append(result)
+    return groups
+
+
+async def _asked(
+    servers: GymServers, journal: Journal, state: RunState, rollouts: Path
+) -> dict[str, Json]:
+    """They are kept in the journal, so the file can be made again once the servers are gone."""
+    recipe = state.plan.recipe
+    if not state.over or recipe.skip_verification:
+        return {}
+    place = f"{state.plan.run}/metrics", len(state.arrivals)
+    try:
+        if not (asked := await journal.read(*place, ServerMetrics)):
+            with rollouts.open("rb") as rows:
+                asked = ServerMetrics(by_route=await ask(servers, recipe, map(json.loads, rows)))
+            await journal.create(*place, asked)
+    except (Fault, OSError, ValueError) as error:
+        cure = "the metrics file lacks the server's own figures. The same command asks again"
+        log.warning(cure, cause=redact(str(error)))
+        return {}
+    return asked.by_route

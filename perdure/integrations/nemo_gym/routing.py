@@ -1,16 +1,28 @@
 """Which server a row belongs to. A row only ever names a route: the recipe has the URLs."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from perdure.core.errors import suggest
+from perdure.core.plugins import MAY_CHANGE, Options
 from perdure.core.text import shorten
 from perdure.core.types import Json
-from perdure.recipe.schema import EnvironmentSpec
+from perdure.recipe.schema import Recipe
+from perdure.recipe.values import EnvironmentUrl
 
-GYM = "gym"
+
+class GymOptions(Options):
+    url: Annotated[EnvironmentUrl | None, MAY_CHANGE] = None
+    routes: Annotated[dict[str, EnvironmentUrl], MAY_CHANGE] = {}
 
 
-def route(spec: EnvironmentSpec, row: Json) -> tuple[str | None, str]:
+def routing_of(recipe: Recipe) -> GymOptions:
+    """Give the recipe's resources servers. Any other kind of environment has none."""
+    return (
+        recipe.environment.options(GymOptions) if recipe.environment.type == "gym" else GymOptions()
+    )
+
+
+def route(spec: GymOptions, row: Json) -> tuple[str | None, str]:
     """The route's name, or None for `environment.url`, and its URL. Raises ValueError."""
     given = (_inside(row, "agent_ref", "name"), row.get("task_source"))
     names = [n for n in (*given, _inside(row, "_ng_task_id", "taskset")) if isinstance(n, str)]
@@ -27,9 +39,8 @@ def route(spec: EnvironmentSpec, row: Json) -> tuple[str | None, str]:
     )
 
 
-def urls(spec: EnvironmentSpec) -> list[str]:
-    own = None if spec.fixed_desktop else spec.url
-    return list(dict.fromkeys(filter(None, (own, *spec.routes.values()))))
+def urls(spec: GymOptions) -> list[str]:
+    return list(dict.fromkeys(filter(None, (spec.url, *spec.routes.values()))))
 
 
 def _inside(row: Json, key: str, inner: str) -> Any:

@@ -5,21 +5,34 @@ import json
 import shlex
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from perdure.core.errors import LOST, Exhausted, Fault, Transient, Unavailable
+from perdure.core.connections import Connections
+from perdure.core.errors import LOST, BadInput, Exhausted, Transient, Unavailable
 from perdure.core.text import ending_of
-from perdure.core.types import Json, Response, StepName, ToolCall, Verdict
-from perdure.environments.backend import TIMEOUT, TOOL_ERROR, Session, ToolResult, mistake
+from perdure.core.traits import EnvironmentTraits
+from perdure.core.types import Json, Response, ToolCall, Verdict
+from perdure.environments.backend import (
+    TIMEOUT,
+    TOOL_ERROR,
+    EnvironmentBackend,
+    SeedResult,
+    Session,
+    ToolResult,
+    mistake,
+)
 from perdure.integrations.osworld import scoring
 from perdure.integrations.osworld.bench import Bench
 from perdure.integrations.osworld.guest import ERROR, Guest, trouble
+from perdure.integrations.osworld.options import DESKTOP, DesktopOptions, DesktopSpec, desktop_of
 from perdure.integrations.osworld.osworld import OSWorld
 from perdure.integrations.osworld.places import AtUrl, InSandbox, Place, sandbox_for
-from perdure.integrations.osworld.task import Task, task_of
+from perdure.integrations.osworld.summary import success_rates
+from perdure.integrations.osworld.task import Task, fields_of, task_of
 from perdure.journal import images
+from perdure.journal.run import Result
 from perdure.recipe.schema import Recipe
 from perdure.sandboxes import commands, pools
 from perdure.sandboxes.commands import Command
@@ -37,6 +50,10 @@ COMPUTER: Json = {
 MAX_ACTION = 64 * 1024
 """Bytes. An action travels as one argument of a program."""
 
+NEED_EACH_OTHER = (
+    "The environment desktop and the agent computer-use need each other. "
+    "Set both, or start from the recipe osworld."
+)
 _ENDINGS = {DONE: "completed", FAIL: "gave_up"}
 _BOOT = 600
 # On X11, pyautogui types ">" for "<". The action follows on the same line, as it does in OSWorld.
@@ -46,24 +63,44 @@ _PRELUDE = (
 )
 
 
-class DesktopBackend:
+class DesktopBackend(EnvironmentBackend):
+    Options = DesktopOptions
+    options: DesktopOptions
     tools = (COMPUTER,)
-    may_prompt = True
-    tied = False
+    dataset_format = "osworld"
+    sections = {DESKTOP: DesktopSpec}
 
-    def __init__(self, recipe: Recipe, salt: str, providers: pools.Providers) -> None:
-        self._recipe, self._salt, self._providers = recipe, salt, providers
-        self._spec, self._url = recipe.desktop, recipe.environment.url
-        self.survives_close = bool(self._url)
+    def __init__(self, recipe: Recipe, connections: Connections) -> None:
+        super().__init__(recipe, connections)
+        self._spec, self._url = desktop_of(recipe), self.options.url
+        self.traits = EnvironmentTraits(
+            fixed="fixed desktop" if self._url else None,
+            gives_prompt=True,
+            runs_commands=True,
+            stores_images=True,
+            summarizes=True,
+        )
 
-    def check_row(self, row: Json) -> None:
-        """Tasks are checked as they are read."""
+    def check(self) -> None:
+        if self.recipe.agent.type != "computer-use":
+            raise BadInput(NEED_EACH_OTHER)
 
-    def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
-        return fault.kind == LOST
+    async def reach(self) -> None:
+        if self._url:
+            await AtUrl(self._url).reach()
 
-    async def seed(self, session: Session) -> ToolResult:
-        label = Label.of(session.episode, self._salt, str(session.position))
+    def files_of(self, row: Json) -> list[str]:
+        return [row[BUILD]] if BUILD in row else []
+
+    def question_of(self, row: Json) -> object:
+        return [fields_of(row).get(key) for key in ("id", "instruction")]
+
+    @classmethod
+    def summarize(cls, results: Sequence[Result]) -> Json:
+        return success_rates(results)
+
+    async def seed(self, session: Session) -> SeedResult:
+        label = Label.of(session.episode, session.salt, str(session.position))
         state: Json = {"lease": f"{label.owner} {session.position}"}
         stray = False
         if not self._url:
@@ -86,7 +123,7 @@ class DesktopBackend:
             await self._check_browser_port(state, task_of(session.row))
             screen = await self._until_ready(guest, self._spec.ready_bytes, _BOOT / 3)
         content = [await images.keep(session.files, screen)]
-        return ToolResult(content, state, unlabelled=stray, machine=state.get("machine"))
+        return SeedResult(content, state, unlabelled=stray, machine=state.get("machine"))
 
     async def call(self, session: Session, call: ToolCall) -> ToolResult:
         action, notes = json.loads(call.arguments)["action"], list[Json]()
@@ -99,7 +136,7 @@ class DesktopBackend:
             else:
                 # Not by position, which is another after `perdure retry`.
                 command = f"action-{call.call_id}", ["python", "-c", _PRELUDE + action]
-                ran = await guest.run_once(*command, self._recipe.limits.command)
+                ran = await guest.run_once(*command, self.recipe.limits.command)
                 if ran["returncode"]:
                     error = TIMEOUT if ran["returncode"] == -1 and "broken" in ran else TOOL_ERROR
                     notes = [{"type": "input_text", "text": ending_of(ran["error"], 1000)}]
@@ -123,7 +160,7 @@ class DesktopBackend:
         return Verdict(reward, info=info | {"desktop_reused": int(state["reused"])})
 
     async def close(self, session: Session) -> None:
-        owner = Label.of(session.episode, self._salt).owner
+        owner = Label.of(session.episode, session.salt).owner
         if not self._url:
             return await pools.remove_all(lambda: self._provider, owner, session.state)
         try:
@@ -135,7 +172,7 @@ class DesktopBackend:
 
     @property
     def _provider(self) -> SandboxProvider:
-        return self._providers[pools.pool_for(self._recipe.sandboxes, 0)]
+        return pools.provider_of(pools.pool_for(self.recipe.sandboxes, 0), self.connections)
 
     def _place(self, state: Json) -> Place:
         if self._url:

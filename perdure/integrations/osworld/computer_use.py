@@ -4,21 +4,32 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from perdure.agents.agent import AgentAction
+from perdure.agents.agent import AgentAction, StepAgent
+from perdure.core.errors import BadInput
 from perdure.core.items import reasoning_of, text_of, user_message
+from perdure.core.plugins import Options
 from perdure.core.reply import Reply
 from perdure.core.types import Json, ToolCall
-from perdure.environments.backend import ToolResult
-from perdure.integrations.osworld import replies
-from perdure.integrations.osworld.backend import COMPUTER, SIGNALS
+from perdure.environments.backend import EnvironmentBackend, ToolResult
+from perdure.integrations.osworld import prompts, replies
+from perdure.integrations.osworld.backend import (
+    COMPUTER,
+    DONE,
+    FAIL,
+    NEED_EACH_OTHER,
+    SIGNALS,
+    DesktopBackend,
+)
+from perdure.integrations.osworld.options import desktop_of
 from perdure.integrations.osworld.task import task_of
+from perdure.integrations.scraping import PromptSource
 from perdure.journal import images
 from perdure.journal.episode import Episode
 from perdure.models.finish import FILTERED, OVERFLOW, REFUSAL
-from perdure.recipe.agent import AgentSpec
 from perdure.recipe.rows import params_of
+from perdure.recipe.values import Count
 
 
 class _Step(NamedTuple):
@@ -26,11 +37,27 @@ class _Step(NamedTuple):
     reply: Sequence[Json] = ()
 
 
-class ComputerUseAgent:
+class ComputerUseAgent(StepAgent):
     """Its state holds where each step's reply begins, and what this step has used up."""
 
-    def __init__(self, spec: AgentSpec, prompt: Json, password: str) -> None:
-        self._spec, self._prompt, self._password = spec, prompt, password
+    class Options(Options):
+        prompt: PromptSource = "builtin"
+        reply_format: Literal["sections", "fenced"] = "sections"
+        screenshots: Count = 3
+        samples: Count = 5
+
+    options: Options
+    keeps_history = False
+
+    def check(self, backend: EnvironmentBackend) -> None:
+        if not isinstance(backend, DesktopBackend):
+            raise BadInput(NEED_EACH_OTHER)
+
+    def load_prompt(self) -> tuple[str, Json]:
+        return prompts.load(self.options.prompt, self.options.reply_format)
+
+    def hands_in(self, call: ToolCall) -> bool:
+        return any(f'"{signal}"' in call.arguments for signal in (DONE, FAIL))
 
     async def open(self, episode: Episode) -> AgentAction:
         counts = {"steps": 0, "resamples": 0, "cut_off_replies": 0}
@@ -41,8 +68,12 @@ class ComputerUseAgent:
     def request(self, row: Json, episode: Episode) -> Json:
         steps = list(_steps(episode))
         first = len(steps) - self._window(episode)
-        write = self._with_sections if self._spec.reply_format == "sections" else self._with_fences
-        system = user_message(self._say("system", password=self._password)) | {"role": "system"}
+        write = (
+            self._with_sections if self.options.reply_format == "sections" else self._with_fences
+        )
+        system = user_message(self._say("system", password=desktop_of(self.recipe).password)) | {
+            "role": "system"
+        }
         task = self._say("task", instruction=task_of(row).instruction)
         task += "".join(f"\n{i['content']}\n" for i in episode.items if i.get("role") == "user")
         return params_of(row) | {"input": [system, *write(task, steps, first)], "tools": []}
@@ -54,14 +85,14 @@ class ComputerUseAgent:
         counts["cut_off_replies"] += bool(reply.details["incomplete_details"])
         if reply.ending in (FILTERED, REFUSAL):
             return AgentAction(items, termination=reply.ending, agent=state | {"counts": counts})
-        if self._spec.reply_format == "fenced":
+        if self.options.reply_format == "fenced":
             actions = replies.fenced(_said(items))
         elif not cut_off and (
             code := replies.sections(_said(items), episode.environment["screen"])
         ):
             actions = [code]
         else:
-            spent = state["tries"] + 1 >= self._spec.samples
+            spent = state["tries"] + 1 >= self.options.samples
             ending = cut_off or "format_errors"
             state = state | {"tries": state["tries"] + 1, "counts": counts}
             return AgentAction(items, termination=ending if spent else None, agent=state)
@@ -78,26 +109,24 @@ class ComputerUseAgent:
         return AgentAction(
             (*items, *({"type": "function_call", **call.model_dump()} for call in calls)),
             calls,
-            "max_turns" if step == self._spec.max_turns else None,
+            "max_turns" if step == self.max_turns else None,
             {"starts": starts, "tries": 0, "shed": 0, "counts": counts},
         )
 
     def shorten(self, episode: Episode) -> AgentAction:
         """The request overflowed, which costs a sample. The next has one screenshot fewer."""
         state = episode.agent
-        if self._window(episode) == 1 or state["tries"] + 1 >= self._spec.samples:
+        if self._window(episode) == 1 or state["tries"] + 1 >= self.options.samples:
             return AgentAction(termination=OVERFLOW)
         return AgentAction(agent=state | {"tries": state["tries"] + 1, "shed": state["shed"] + 1})
 
     def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+        """As in OSWorld, the actions that follow DONE or FAIL in one reply still run."""
         return AgentAction(result.items(call), termination=result.ending)
-
-    async def close(self, episode: Episode) -> None:
-        """It holds nothing outside its state."""
 
     def _window(self, episode: Episode) -> int:
         state = episode.agent
-        return int(min(self._spec.screenshots, len(state["starts"]) + 1) - state["shed"])
+        return int(min(self.options.screenshots, len(state["starts"]) + 1) - state["shed"])
 
     def _with_sections(self, task: str, steps: list[_Step], first: int) -> Iterator[Json]:
         folded = "\n".join(
@@ -126,7 +155,7 @@ class ComputerUseAgent:
 
     def _say(self, template: str, **values: object) -> str:
         """Only the names given are filled in, so any other braces stay as they are."""
-        return re.sub(r"\{(\w+)\}", lambda m: str(values.get(m[1], m[0])), self._prompt[template])
+        return re.sub(r"\{(\w+)\}", lambda m: str(values.get(m[1], m[0])), self.prompt[template])
 
 
 def _steps(episode: Episode) -> Iterator[_Step]:

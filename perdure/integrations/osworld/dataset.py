@@ -9,17 +9,18 @@ from typing import Any
 from perdure.core.errors import BadInput
 from perdure.core.text import count
 from perdure.core.types import Json
-from perdure.integrations.harbor.folders import archive_of
 from perdure.integrations.osworld import osworld
 from perdure.integrations.osworld.backend import BUILD
+from perdure.integrations.osworld.options import DesktopOptions, desktop_of
 from perdure.integrations.osworld.places import sandbox_for
 from perdure.integrations.osworld.setup import STEPS
 from perdure.integrations.osworld.task import METADATA, Task, checked, fields_of
-from perdure.recipe.dataset import chosen, read_rows
+from perdure.recipe.dataset import DatasetFormat, chosen
+from perdure.recipe.json_rows import read_rows
 from perdure.recipe.rows import PARAMS, flat_row, params_of
-from perdure.recipe.sandboxes import Pool
 from perdure.recipe.schema import Recipe
 from perdure.sandboxes import pools
+from perdure.sandboxes.folders import archive_of
 
 _MANIFESTS = ("manifest.json", "test_all.json")
 _DRIVE = "needs a Google Drive account"
@@ -35,40 +36,45 @@ _NEVER = {
 _SHOWN = 10
 
 
-class DesktopTasks:
-    def __init__(self, recipe: Recipe, dataset: str | None) -> None:
-        self._recipe, self._dataset, self._built = recipe, dataset, ""
-        self.needs: dict[str, Pool] = {}
-        desktop = recipe.desktop
-        if not (recipe.environment.url or desktop.image or desktop.build):
+class DesktopTasks(DatasetFormat):
+    selects_tasks = True
+
+    def __init__(self, recipe: Recipe, path: str | None) -> None:
+        super().__init__(recipe, path)
+        self._url, self._built = recipe.environment.options(DesktopOptions).url, ""
+        self._desktop = desktop = desktop_of(recipe)
+        if not (self._url or desktop.image or desktop.build):
             raise BadInput(
                 "There is no desktop. Give --environment-url with the address of its server, "
                 "or set desktop.image to what a sandbox is to run."
             )
         try:
-            if not recipe.environment.url:
-                self.needs["A desktop"] = pool = pools.pool_for(recipe.sandboxes, 0)
+            if not self._url:
+                self.pools["A desktop"] = pool = pools.pool_for(recipe.sandboxes, 0)
                 pools.check(pool, sandbox_for(desktop))
         except ValueError as error:
             raise BadInput(f"The desktop cannot have a sandbox: {error}.") from None
 
-    def rows(self) -> list[tuple[str, Json]]:
+    def rows(self, path: Path) -> list[tuple[str, Json]]:
         return self._rows
 
-    def named(self, row: Json) -> None:
+    def row_check(self) -> Callable[[Json], object] | None:
+        return self._check_listed if self._rows else None
+
+    def _check_listed(self, row: Json) -> None:
         """For `serve`, whose callers may not choose what is fetched or run. Raises ValueError."""
         if fields_of(row) not in (fields_of(known) for _, known in self._rows):
-            raise ValueError(f"its task is not one of those in {self._dataset}")
+            raise ValueError(f"its task is not one of those in {self.path}")
 
-    def whole(self, row: Json, keep: Callable[[bytes], str]) -> Json:
+    def complete(self, row: Json, keep: Callable[[bytes], str]) -> Json:
         """In Gym's form. Raises ValueError."""
         self._check_offered(task := checked(row))
         row = _as_row(row, None)
         if not params_of(row).get("input"):
             prompt = [{"role": "user", "content": task.instruction}]
             row = row | {PARAMS: params_of(row) | {"input": prompt}}
-        desktop = self._recipe.desktop
-        if self._recipe.environment.url or desktop.image:
+        desktop = self._desktop
+        if self._url or desktop.image:
             return row
         if not (folder := Path(str(desktop.build))).joinpath("Dockerfile").is_file():
             raise BadInput(f"desktop.build: {folder} has no Dockerfile. Add one, or mend the path.")
@@ -77,18 +83,18 @@ class DesktopTasks:
 
     @cached_property
     def _rows(self) -> list[tuple[str, Json]]:
-        if not self._dataset:
+        if not self.path:
             raise BadInput("There are no tasks. Pass --dataset, with a manifest or a task's file.")
         found = []
-        for place, given, domain in _read(Path(os.path.normpath(self._dataset))):
+        for place, given, domain in _read(Path(os.path.normpath(self.path))):
             try:
                 row = flat_row(given, needs_prompt=False)
                 found.append((place, checked(row), _as_row(row, domain)))
             except ValueError as error:
                 raise BadInput(f"{place}: {error}.") from None
         names = [(task.id, f"{row[METADATA].get('domain')}/{task.id}") for _, task, row in found]
-        wanted = [found[n] for n in chosen(names, self._recipe.tasks, self._dataset)]
-        self._refuse_all_at_once([task for _, task, _ in wanted[: self._recipe.limit]])
+        wanted = [found[n] for n in chosen(names, self.recipe.tasks, self.path)]
+        self._refuse_all_at_once([task for _, task, _ in wanted[: self.recipe.limit]])
         return [(place, row) for place, _, row in wanted]
 
     def _refuse_all_at_once(self, tasks: list[Task]) -> None:
@@ -100,9 +106,7 @@ class DesktopTasks:
                 refused.append(f"  {task.id}: {error}.")
         if refused:
             more = [f"  And {len(refused) - _SHOWN} more."] * (len(refused) > _SHOWN)
-            head = (
-                f"{count(len(refused), 'task')} of {len(tasks)} in {self._dataset} cannot be run:"
-            )
+            head = f"{count(len(refused), 'task')} of {len(tasks)} in {self.path} cannot be run:"
             cure = "To leave one out, add --task '!ID'."
             raise BadInput("\n".join([head, *refused[:_SHOWN], *more, cure]))
 
@@ -113,7 +117,7 @@ class DesktopTasks:
                 needs += [f"metric {check.func}", *(f"getter {g['type']}" for g in check.getters)]
         for need in filter(_NEVER.__contains__, needs):
             raise ValueError(f"its {need} {_NEVER[need]}")
-        hosted = any(pool.provider != "containers" for pool in self.needs.values())
+        hosted = not all(pool.plugin().local for pool in self.pools.values())
         for need in needs:
             try:
                 needs_ports = osworld.offered()[need]

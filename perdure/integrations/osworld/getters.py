@@ -6,7 +6,7 @@ from pydantic import TypeAdapter, model_validator
 
 from perdure.core.types import Value
 from perdure.integrations.osworld.bench import Bench, FileName, Url
-from perdure.recipe.section import Whole
+from perdure.recipe.values import Whole
 
 
 class Getter(Value):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from perdure.core.errors import BadInput, suggest
 from perdure.core.types import Json
-from perdure.integrations.scraping import assigned, function, sentence
-from perdure.recipe.agent import OR_BUILTIN, AgentSpec
+from perdure.integrations.scraping import OR_BUILTIN, assigned, function, sentence
 from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("computer_use.yaml")))
@@ -15,16 +14,14 @@ _AGENT = "responses_api_agents/osworld_agent"
 _FETCH = "pip install --no-deps --ignore-requires-python --target gym nemo-gym==0.7.0"
 
 
-def load(spec: AgentSpec) -> tuple[str, Json]:
+def load(source: str, form: str) -> tuple[str, Json]:
     """Its name and its templates."""
-    form, path = spec.reply_format, Path(spec.prompt)
+    path = Path(source)
     builtin = read_yaml(_BUILTIN, "prompt")[0][form]
-    if spec.prompt == "builtin":
-        return spec.prompt, builtin
-    if spec.prompt == "upstream" or path.is_dir():
-        return "nemo-gym osworld_agent", _upstream(
-            None if spec.prompt == "upstream" else path, form
-        )
+    if source == "builtin":
+        return source, builtin
+    if source == "upstream" or path.is_dir():
+        return "nemo-gym osworld_agent", _upstream(None if source == "upstream" else path, form)
     tree, lines = read_yaml(path, "prompt")
     if not (isinstance(tree, dict) and isinstance(given := tree.get(form), dict)):
         raise BadInput(

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from perdure.core.types import Json
 from perdure.integrations.osworld.bench import Bench, FileName, Url
-from perdure.recipe.section import Number, Section
+from perdure.recipe.section import Section
+from perdure.recipe.values import Number
 
 Command = Annotated[str | list[str], Field(min_length=1)]
 _COMMAND_SECONDS = 120

@@ -56,7 +56,7 @@ async def refusal(recipe, before, after):
         await journal.append(Episode(EpisodeId("r", task, 0)), seed)
     with drafted(recipe, after) as draft:
         try:
-            await check_same_tasks(journal, plan, recipe, draft.code, draft.snapshot.rows(0))
+            await check_same_tasks(journal, plan, recipe, draft.snapshot.rows(0))
         except perdure.BadInput as error:
             return str(error)
     return ""

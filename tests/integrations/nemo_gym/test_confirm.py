@@ -9,15 +9,15 @@ from itertools import count
 
 import pytest
 
+from perdure.core.connections import Connections
 from perdure.core.errors import Exhausted, NotSent
 from perdure.core.types import EpisodeId, Response, Task, ToolCall, Verdict
 from perdure.environments.backend import Session
 from perdure.integrations.nemo_gym import confirm, line
 from perdure.integrations.nemo_gym.backend import GymBackend
-from perdure.integrations.nemo_gym.server import GymServers
-from perdure.recipe.schema import EnvironmentSpec
 from tests.support.gym import TOOLS, StandIn, gym_task
 from tests.support.history import eventually
+from tests.support.plugins import checked
 
 ADD, READ = ("increment_counter", {"count": 1}), ("get_counter_value", {})
 
@@ -32,10 +32,10 @@ def proxied():
 async def play(monkeypatch):
     """The reward of a session that has to get from 5 to 7. A move may be something to await."""
     monkeypatch.setattr(confirm, "_PAUSE", 0)
-    servers = GymServers()
+    connections = Connections()
 
     async def play(gym, *moves, **spec):
-        resources = GymBackend(EnvironmentSpec(type="gym", url=gym.url, **spec), servers)
+        resources = GymBackend(checked({"type": "gym", "url": gym.url, **spec}), connections)
         row = gym_task(1, 1, start=5)
         session = Session(EpisodeId("run", 0, 0), 1, Task(row), tuple(TOOLS), {}, None, row)
         session = replace(session, state=(await resources.seed(session)).state)
@@ -51,8 +51,8 @@ async def play(monkeypatch):
             await resources.close(session)
 
     yield play
-    assert servers.sessions == 0
-    await servers.aclose()
+    assert connections.sessions == 0
+    await connections.aclose()
 
 
 def restart_after(gym, route, calls):

@@ -5,11 +5,10 @@ import json
 import pytest
 
 from perdure import BadInput
-from perdure.agents import prompts
 from perdure.cli import flags
 from perdure.integrations.osworld import replies
-from perdure.recipe.agent import AgentSpec
 from perdure.recipe.resolve import resolve
+from tests.support import plugins
 from tests.support.desktop import DONE, desktop_task
 from tests.support.model import says
 
@@ -105,10 +104,10 @@ def test_replies_are_read():
 
 def test_a_prompt_file_and_a_missing_upstream(tmp_path):
     def load(prompt):
-        return prompts.load(AgentSpec(type="computer-use", prompt=str(prompt)))
+        return plugins.agent(type="computer-use", prompt=prompt)
 
     (file := tmp_path / "p.yaml").write_text(json.dumps({"sections": {"system": "Mine."}}))
-    assert load(file).fields == load("builtin").fields | {"system": "Mine."}
+    assert load(file).prompt == load("builtin").prompt | {"system": "Mine."}
     file.write_text("sections:\n  sistem: x")
     with pytest.raises(BadInput, match="line 2: unknown key 'sistem'"):
         load(file)

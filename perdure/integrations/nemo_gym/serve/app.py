@@ -18,11 +18,11 @@ from perdure.core.log import log
 from perdure.core.text import redact
 from perdure.core.types import Json
 from perdure.integrations.nemo_gym.metrics import ask
-from perdure.integrations.nemo_gym.routing import urls
+from perdure.integrations.nemo_gym.routing import routing_of, urls
 from perdure.integrations.nemo_gym.serve.episodes import Episodes
-from perdure.integrations.nemo_gym.serve.protocol import Aggregate, RecordedRequest, head_config
+from perdure.integrations.nemo_gym.serve.protocol import Aggregate, RunRequest, head_config
 from perdure.integrations.nemo_gym.server import GymServers
-from perdure.recipe.dataset import MAX_ROW
+from perdure.recipe.json_rows import MAX_ROW
 from perdure.recipe.schema import Recipe
 from perdure.results.metrics import metrics_of_rows, with_server
 
@@ -61,7 +61,7 @@ class Routes:
 
     async def _config(self, request: web.Request) -> web.Response:
         """It names the address that the collector has just reached us by."""
-        names = [*self._recipe.environment.routes, *self._options.agent_names]
+        names = [*routing_of(self._recipe).routes, *self._options.agent_names]
         try:
             host, port = request.url.host_subcomponent or "", request.url.port or 80
         except ValueError as error:
@@ -70,7 +70,7 @@ class Routes:
 
     async def _run(self, request: web.Request) -> web.Response:
         try:
-            asked = RecordedRequest.parse(await _body(request, MAX_ROW), self._check_row)
+            asked = RunRequest.parse(await _body(request, MAX_ROW), self._check_row)
         except ValueError as error:
             raise _unprocessable(error) from None
         if self._open >= self._recipe.concurrency + self._options.max_waiting:
@@ -93,7 +93,7 @@ class Routes:
             raise _unprocessable(error) from None
         rows = body["verify_responses"]
         own = metrics_of_rows(rows)
-        if urls(recipe.environment) and not recipe.skip_verification:
+        if urls(routing_of(recipe)) and not recipe.skip_verification:
             try:
                 scored = [row for row in rows if not row.get("_ng_failure_class")]
                 if len(by_route := await ask(self._servers, recipe, scored)) == 1:

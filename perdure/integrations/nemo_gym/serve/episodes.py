@@ -11,11 +11,10 @@ from perdure.activities.dispatcher.supervisor import workflow_id
 from perdure.client.episode import play
 from perdure.client.revisions import essence
 from perdure.client.runtime import Runtime, new_id
-from perdure.client.validate import check_environment
 from perdure.core.errors import Unreachable
 from perdure.core.log import log, said_lately
 from perdure.core.types import EpisodeId, Json, Outcome
-from perdure.integrations.nemo_gym.serve.protocol import RecordedRequest
+from perdure.integrations.nemo_gym.serve.protocol import RunRequest
 from perdure.integrations.nemo_gym.serve.tickets import Tickets
 from perdure.recipe.schema import Recipe
 
@@ -24,14 +23,14 @@ class Episodes:
     def __init__(self, runtime: Runtime, recipe: Recipe, scope: str, address: str) -> None:
         self._runtime, self._recipe, self._tickets = runtime, recipe, Tickets(runtime.journal)
         # Under another recipe, the same request is for another experiment.
-        self._scope = json.dumps([scope, essence(recipe), check_environment(recipe).digest])
+        self._scope = json.dumps([scope, essence(recipe), recipe.digests])
         # The same after a restart, so that the new workers take up all that the old ones left.
         self._caller = f"{address} {self._scope}"
         self._places = asyncio.Semaphore(recipe.concurrency)
-        self._newest = WeakValueDictionary[str, RecordedRequest]()
+        self._newest = WeakValueDictionary[str, RunRequest]()
         self._playing: dict[str, asyncio.Task[Outcome]] = {}
 
-    async def answer(self, asked: RecordedRequest) -> Json:
+    async def answer(self, asked: RunRequest) -> Json:
         """The caller must send this at once. It is cancelled if its client hangs up."""
         while asked.named:
             claim = await self._tickets.claim(asked.key(self._scope))

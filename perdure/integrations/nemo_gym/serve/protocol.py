@@ -62,7 +62,7 @@ class Aggregate(BaseModel):
 
 
 @dataclass(frozen=True)
-class RecordedRequest:
+class RunRequest:
     """A request to /run."""
 
     body: Json

@@ -1,0 +1,78 @@
+"""Packing a folder for a sandbox, so that the same files give the same archive anywhere."""
+
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from perdure.sandboxes import archives
+
+MAX_BYTES = 1024**3
+MAX_FILES = 100_000
+_SCRIPTS = ("tests/test.sh", "solution/solve.sh")
+_LITTER = ("__pycache__", ".DS_Store")
+
+
+def inside(folder: Path, path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    if not (real.is_relative_to(folder.resolve()) and real.exists()):
+        raise ValueError(
+            f"{path.relative_to(folder)} is a link to nothing in the task's folder. "
+            "Put a copy in its place"
+        )
+    return real
+
+
+def archive_of(folder: Path, name: str) -> bytes:
+    """Of `name` in `folder`, which no link may leave. Raises ValueError."""
+    files = list(_bounded(_walk(folder, folder / name, PurePosixPath(), ()), name))
+    return archives.joined(_member(name, inner, path) for inner, path in files)
+
+
+def _walk(
+    folder: Path, path: Path, inner: PurePosixPath, above: tuple[Path, ...]
+) -> Iterator[tuple[PurePosixPath, Path]]:
+    """A link within the part stays one. A link to elsewhere in the task gives way to a copy."""
+    real = inside(folder, path)
+    if path.is_symlink() and archives.stays_inside(inner, str(path.readlink())):
+        yield inner, path
+    elif real.is_file():
+        yield inner, real
+    elif real.is_dir() and real not in above:
+        yield inner, real
+        for child in sorted(path.iterdir()):
+            if child.name not in _LITTER:
+                yield from _walk(folder, child, inner / child.name, (*above, real))
+    else:
+        raise ValueError(f"{path.relative_to(folder)} is not a plain file or folder. Remove it")
+
+
+def _bounded(
+    files: Iterator[tuple[PurePosixPath, Path]], name: str
+) -> Iterator[tuple[PurePosixPath, Path]]:
+    size = 0
+    for number, (inner, path) in enumerate(files):
+        if (size := size + path.lstat().st_size) > MAX_BYTES or number > MAX_FILES:
+            raise ValueError(
+                f"{name}/ is over 1 GiB or {MAX_FILES:,} files, the limits. "
+                "Put the bulk in a docker_image"
+            )
+        yield inner, path
+
+
+def _member(part: str, inner: PurePosixPath, path: Path) -> archives.Member:
+    """Without owners and times, so that the same files give the same digest anywhere."""
+    info, _ = archives.entry(str(inner), b"", 0o755)
+    if path.is_symlink():
+        info.type, info.linkname = tarfile.SYMTYPE, str(path.readlink())
+    elif path.is_dir():
+        info.type = tarfile.DIRTYPE
+    else:
+        content, runs = path.read_bytes(), path.stat().st_mode & 0o100
+        if f"{part}/{inner}" in _SCRIPTS:
+            # No shell can run a script that was saved with a byte-order mark or DOS line ends.
+            content, runs = content.removeprefix(b"\xef\xbb\xbf"), True
+            dos = content.partition(b"\n")[0].endswith(b"\r")
+            content = content.replace(b"\r\n", b"\n") if dos else content
+        return archives.entry(str(inner), content, 0o755 if runs else 0o644)
+    return info, b""

@@ -1,0 +1,30 @@
+"""Plug-ins made as a step makes them, for tests that need no episode."""
+
+import sys
+
+from perdure.agents.agent import agent_of
+from perdure.core.connections import Connections
+from perdure.core.traits import AgentTraits, EnvironmentTraits, Traits
+from perdure.environments.backend import backend_of
+from perdure.recipe.resolve import resolve
+
+TRAITS = Traits(environment=EnvironmentTraits(), agent=AgentTraits())
+
+
+def checked(environment="counter", **keys):
+    return resolve({"environment": environment, **keys}).check()
+
+
+def python_backend(kind, fields):
+    """The class may have been defined inside a test."""
+    setattr(sys.modules[kind.__module__], kind.__name__, kind)
+    environment = {"type": f"{kind.__module__}:{kind.__name__}", "fields": fields}
+    backend = backend_of(checked(environment, skip_verification=True), Connections())
+    backend.check()
+    return backend
+
+
+def agent(**options):
+    made = agent_of(checked(agent=options))
+    made.prompt = (made.load_prompt() or ("", {}))[1]
+    return made

@@ -1,10 +1,12 @@
 # `make demo` and `make test` install what they need into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# tests/support/suites.py puts each test in exactly one suite.
+PYTEST := $(BIN)/pytest -q --dist worksteal
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-terminal test test-slow test-interop test-cluster test-sandboxes test-outside test-servers test-osworld soak benchmark survey lint
+.PHONY: demo demo-terminal test test-slow test-interop test-cluster test-sandboxes outside-programs test-outside test-servers test-osworld soak soak-gym benchmark survey lint
 
 demo: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo
@@ -13,22 +15,27 @@ demo-terminal: .venv/$(if $(MODEL_URL),core,demo).stamp
 	@$(BIN)/python -m deploy.demo terminal
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 4 --dist worksteal $(addprefix --ignore tests/,crash scale workers interop cluster sandboxes osworld servers)
+	$(PYTEST) --suite quick -n 3
 
 test-slow: .venv/dev.stamp
-	$(BIN)/pytest -q -n 3 --dist worksteal tests/crash tests/scale tests/workers
+	$(PYTEST) --suite slow -n 3
 
 test-interop: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.compare.install gym
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/interop
+	$(PYTEST) --suite interop -n 2
 
 test-cluster: .venv/dev.stamp
-	$(BIN)/pytest -q tests/cluster
+	$(PYTEST) --suite cluster
 
 test-sandboxes: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.compare.install harbor agents gym
 	$(BIN)/python -m tests.sandboxes.desktop_image
-	$(BIN)/pytest -q -n 3 --dist worksteal tests/sandboxes
+	$(PYTEST) --suite sandboxes -n 3
+
+# The suites above install what they lack. CI does it early, while other suites run.
+outside-programs: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.compare.install gym harbor agents
+	$(BIN)/python -m tests.sandboxes.desktop_image
 
 # Not in CI: these take gigabytes.
 test-outside: test-servers test-osworld
@@ -40,7 +47,7 @@ test-servers: .venv/dev.stamp
 test-osworld: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.compare.install gym osworld
 	$(BIN)/python -m tests.sandboxes.desktop_image
-	$(BIN)/pytest -q tests/osworld
+	$(PYTEST) --suite osworld
 
 benchmark: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.compare
@@ -50,6 +57,10 @@ survey: .venv/dev.stamp
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m tests.crash.soak $(SEED)
+
+soak-gym: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.compare.install gym
+	$(PYTEST) -s --full-size tests/interop/test_kills.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

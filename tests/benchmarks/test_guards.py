@@ -11,6 +11,7 @@ import pytest
 from benchmarks.compare.contenders import Gym, Inspect
 from benchmarks.compare.work import Work
 
+pytestmark = pytest.mark.slow
 ORPHAN = """
 import os, pathlib, time
 if os.fork() == 0:

@@ -2,6 +2,8 @@ import pytest
 
 from benchmarks.compare.ledger import Call, Ledger
 
+pytestmark = pytest.mark.slow
+
 
 def test_repeats_and_cut_off_calls_are_counted_apart_and_both_cost_model_time():
     ledger = Ledger(

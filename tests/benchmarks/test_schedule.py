@@ -5,6 +5,8 @@ import pytest
 
 from benchmarks.compare.schedule import ideal, intervals
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_contender_gets_the_same_intervals():
     first = list(islice(intervals(8), 20))

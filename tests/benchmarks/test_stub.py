@@ -7,6 +7,8 @@ import pytest
 from benchmarks.compare.stub import Stub
 from tests.support.processes import until
 
+pytestmark = pytest.mark.slow
+
 
 async def ask(stub, episode, results=0, route="chat/completions"):
     prompt = {"role": "user", "content": f"Episode {episode}: count."}

@@ -1,6 +1,10 @@
+import pytest
+
 from benchmarks.compare import noop
 from benchmarks.compare.experiments import cost, scaling
 from perdure.workflows.policies import POLICIES
+
+pytestmark = pytest.mark.slow
 
 
 def verdicts(experiment, rows):

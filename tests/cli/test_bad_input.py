@@ -73,6 +73,7 @@ def test_a_model_that_does_not_answer_is_named_by_its_url(alone, model):
     assert tree(alone.folder) == {}
 
 
+@pytest.mark.slow
 def test_a_temporal_that_does_not_answer_is_named_by_its_address(alone):
     # Held, so that no other test's server gets the port while the command waits.
     with socket.socket() as closed:

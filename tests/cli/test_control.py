@@ -16,6 +16,7 @@ from tests.support.model import error, follows_the_prompt, says, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import run_command, task, tasks
 
+pytestmark = pytest.mark.slow
 ENVIRONMENT = """
 import pathlib, time
 from perdure.environments.counter import Counter
@@ -52,7 +53,7 @@ def failures(shell):
     return lines(shell.folder / "out/rollouts_failures.jsonl")
 
 
-def test_r10_retry_runs_only_the_failures_and_leaves_scored_rows_byte_for_byte(shell, model):
+def test_retry_runs_only_the_failures_and_leaves_scored_rows_byte_for_byte(shell, model):
     def script(request):
         if request.prompt.startswith(("#3 ", "#7 ", "#29 ")) and request.results:
             return error(504, "gateway timeout", Retry_After="0")
@@ -121,7 +122,7 @@ def test_retry_accepts_a_raised_limit_and_no_other_change(shell, model):
     assert sum(request.answered for request in model.requests) == 4
 
 
-def test_r11_failed_seeds_are_neither_zeros_nor_hidden(shell, model):
+def test_failed_seeds_are_neither_zeros_nor_hidden(shell, model):
     own_environment(shell, [row | {"unseedable": n < 18} for n, row in enumerate(tasks(24, 1))])
 
     said = shell.run(*run_command(model, recipe="recipe.yaml"), status=1)
@@ -133,7 +134,7 @@ def test_r11_failed_seeds_are_neither_zeros_nor_hidden(shell, model):
         assert "no such image" in row["perdure"]["failure"]["cause"]
 
 
-def test_r39_status_names_stuck_episodes_and_cancel_closes_the_run(shell, model):
+def test_status_names_stuck_episodes_and_cancel_closes_the_run(shell, model):
     rows = [task(666 if n % 3 == 1 else 1, label=n) for n in range(9)]
     own_environment(shell, rows)
     running = shell.start(*run_command(model, recipe="recipe.yaml"))
@@ -151,7 +152,7 @@ def test_r39_status_names_stuck_episodes_and_cancel_closes_the_run(shell, model)
     assert shell.status()["state"] == "cancelled"
 
 
-def test_r38_a_stopped_run_is_cancelled_with_no_model_and_is_not_called_complete(alone, model):
+def test_a_stopped_run_is_cancelled_with_no_model_and_is_not_called_complete(alone, model):
     write_rows(alone.folder / "tasks.jsonl", tasks(5))
     model.script = stall_after(1)
     command = run_command(model, "--concurrency", 2)
@@ -199,10 +200,10 @@ def test_a_paused_run_takes_no_step_even_across_a_restart(shell, model):
     ("status", "message", "most_calls"),
     [(401, "Incorrect API key provided", 8), (400, "this template has no tools", 24)],
 )
-def test_r27_a_fault_that_hits_every_call_halts_the_run_until_it_is_mended(
+def test_a_fault_that_hits_every_call_halts_the_run_until_it_is_mended(
     shell, model, status, message, most_calls
 ):
-    write_rows(shell.folder / "tasks.jsonl", tasks(10_000, 0))
+    write_rows(shell.folder / "tasks.jsonl", tasks(40, 0))
     model.script = lambda _: error(status, message)
     command = run_command(model, "--concurrency", 8)
 
@@ -213,14 +214,11 @@ def test_r27_a_fault_that_hits_every_call_halts_the_run_until_it_is_mended(
     refused = len(model.requests)
     assert refused <= most_calls
     model.script = lambda _: says("0")
-    running = shell.start(*command)
-    until(lambda: {row["_ng_task_index"] for row in rollouts(shell)} >= set(range(refused + 1)))
-    shell.run("cancel", "out")
-    running.wait(1)
-    assert {row["perdure"]["termination"] for row in failures(shell)} <= {"cancelled"}
+    assert "40 scored" in shell.run(*command)
+    assert failures(shell) == []
 
 
-def test_r27_a_retry_with_a_wrong_key_halts_too(shell, model):
+def test_a_retry_with_a_wrong_key_halts_too(shell, model):
     write_rows(shell.folder / "tasks.jsonl", tasks(6))
     model.script = lambda _: error(400, "not today")
     command = run_command(model, "--concurrency", 2)
@@ -233,7 +231,7 @@ def test_r27_a_retry_with_a_wrong_key_halts_too(shell, model):
     assert "6 scored" in shell.run(*command)
 
 
-def test_r27_a_wrong_model_name_can_be_mended_while_nothing_was_sampled(shell, model):
+def test_a_wrong_model_name_can_be_mended_while_nothing_was_sampled(shell, model):
     write_rows(shell.folder / "tasks.jsonl", tasks(3))
     model.script = lambda r: (
         follows_the_prompt(r) if r.body["model"] == "right" else error(404, "no such model")
@@ -244,7 +242,7 @@ def test_r27_a_wrong_model_name_can_be_mended_while_nothing_was_sampled(shell, m
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGSTOP])
-def test_r8_downtime_is_not_charged_to_the_agent_and_time_used_is(alone, model, stop):
+def test_downtime_is_not_charged_to_the_agent_and_time_used_is(alone, model, stop):
     async def script(request):
         await asyncio.sleep(0 if request.results else 1)
         await eventually(lambda: len(request.results) != stall_at)
@@ -273,13 +271,13 @@ def test_r8_downtime_is_not_charged_to_the_agent_and_time_used_is(alone, model, 
     assert (
         0 < json.loads(last.read_text().splitlines()[1])["seconds"] < row["perdure"]["seconds"] - 1
     )
-    # R14: the turn has ended, so running the command again gives it no second chance.
+    # The turn has ended, so running the command again gives it no second chance.
     asked = len(model.requests)
     alone.run(*command)
     assert (len(model.requests), rollouts(alone)) == (asked, [row])
 
 
-def test_r23_a_request_after_a_kill_equals_the_one_it_repeats(alone, model):
+def test_a_request_after_a_kill_equals_the_one_it_repeats(alone, model):
     async def script(request):
         reply = await stall(request)
         tokens = {

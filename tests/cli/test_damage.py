@@ -18,6 +18,8 @@ from tests.support.model import follows_the_prompt, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import run_command, tasks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("")])
 def test_a_damaged_episode_fails_by_name_and_goes_on_once_it_is_restored(alone, model, damage):

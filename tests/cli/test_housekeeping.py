@@ -1,10 +1,13 @@
 import asyncio
 
+import pytest
+
 from tests.support.model import stall_after
 from tests.support.processes import lines, until
 from tests.support.tasks import task
 
 
+@pytest.mark.slow
 def test_only_a_run_that_is_known_to_be_over_is_deleted(alone, model):
     journal, model.script = alone.folder / ".perdure/journal", stall_after(0)
     run = alone.start("run", "counter", "--model-url", model.url, "-o", "out")

@@ -66,6 +66,7 @@ def test_a_run_writes_gyms_four_files_and_keeps_failures_out_of_the_mean(shell, 
     assert "\x1b" not in said
 
 
+@pytest.mark.slow
 def test_kill_9_of_everything_then_the_same_command_repeats_no_recorded_call(alone, model):
     write_rows(alone.folder / "tasks.jsonl", tasks(12))
     command = run_command(model, "--concurrency", 4)
@@ -92,6 +93,7 @@ def test_kill_9_of_everything_then_the_same_command_repeats_no_recorded_call(alo
     assert Embedded(alone.folder / ".perdure").running() is None
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_cleanly_and_says_how_to_go_on(alone, model):
     write_rows(alone.folder / "tasks.jsonl", tasks(2))
     model.script = stall_after(1)
@@ -113,7 +115,7 @@ def test_ctrl_c_stops_cleanly_and_says_how_to_go_on(alone, model):
     assert sum(request.answered for request in model.requests) == 8
 
 
-def test_r4_a_changed_run_is_refused_by_name_with_nothing_overwritten(shell, model):
+def test_a_changed_run_is_refused_by_name_with_nothing_overwritten(shell, model):
     rows = tasks(3)
     write_rows(shell.folder / "tasks.jsonl", rows)
     write_rows(shell.folder / "edited.jsonl", [*rows[:2], rows[2] | {"expected_count": 9}])
@@ -139,7 +141,7 @@ def test_r4_a_changed_run_is_refused_by_name_with_nothing_overwritten(shell, mod
     assert (contents(shell.folder / "out"), len(model.requests)) == (before, calls_made)
 
 
-def test_r4_url_and_concurrency_may_change_and_repeats_and_limit_may_grow(shell, model):
+def test_url_and_concurrency_may_change_and_repeats_and_limit_may_grow(shell, model):
     write_rows(shell.folder / "tasks.jsonl", tasks(3))
     shell.run(*run_command(model, "--limit", 2))
     before = (shell.folder / "out/rollouts.jsonl").read_bytes()
@@ -169,6 +171,7 @@ def test_damaged_files_are_rebuilt_from_the_journal_with_no_model(shell, model):
     assert contents(out) == before
 
 
+@pytest.mark.slow
 def test_a_project_that_has_moved_resumes(alone, model):
     before, after = alone.folder / "before", alone.folder / "after"
     before.mkdir()
@@ -181,6 +184,7 @@ def test_a_project_that_has_moved_resumes(alone, model):
     assert len(model.requests) == 8 and not before.exists()
 
 
+@pytest.mark.slow
 def test_a_copied_project_keeps_to_itself_while_the_original_is_up(alone, model):
     original, copy = alone.folder / "original", alone.folder / "copy"
     original.mkdir()

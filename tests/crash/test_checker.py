@@ -4,6 +4,7 @@ import pytest
 
 from tests.crash.checker import POLLS, check
 
+pytestmark = pytest.mark.slow
 FAULT = [{"what": "fault"}, {"what": "healed"}]
 
 

@@ -6,12 +6,12 @@ from tests.crash import faults
 from tests.crash.world import World
 from tests.support.processes import lines
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 SEED = 7
 PLANS = {
     "a worker, around every record": (True, faults.EVERY_STEP),
     "each other victim": (True, faults.kills(SEED, faults.KILLS[1:]) + faults.OTHERS),
-    "r5 frozen workers": (True, faults.FREEZES),
+    "frozen workers": (True, faults.FREEZES),
     "self-contained": (False, faults.kills(SEED, faults.KILLS[1:] * 2) + faults.OTHERS),
 }
 
@@ -49,7 +49,7 @@ def test_the_promise_holds_on_s3_with_no_shared_folder(tmp_path):
         (1, 170, range(164, 168), "queued"),
         (1, 290, range(283, 287), "local"),
     ],
-    ids=["r1 at turn 30 of 40", "around a continue-as-new", "the same, with local steps"],
+    ids=["at turn 30 of 40", "around a continue-as-new", "the same, with local steps"],
 )
 def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at, dispatch):
     with World(tmp_path, shared=False, dispatch=dispatch) as world:

@@ -1,12 +1,11 @@
 import json
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
-gguf = pytest.importorskip("gguf")
-np = pytest.importorskip("numpy")
-
-from deploy.local_model.convert import convert  # noqa: E402
+from deploy.local_model.convert import convert
 
 CONFIG = {
     "bos_token_id": 1,

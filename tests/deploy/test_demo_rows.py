@@ -1,6 +1,9 @@
 import json
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
 DATASET = Path(__file__).parents[2] / "configs" / "demo.jsonl"
 ROWS = [json.loads(line) for line in DATASET.read_text().splitlines()]
 

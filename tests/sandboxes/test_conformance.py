@@ -118,7 +118,7 @@ async def test_a_command_outlives_its_caller_and_runs_once(box, monkeypatch):
     assert not await commands.prepare(box)
 
 
-async def test_r31_r35_time_outs_kill_the_group_and_background_jobs_live(box):
+async def test_time_outs_kill_the_group_and_background_jobs_live(box):
     loop = "(while :; do echo x >>{0}; echo {1}; sleep 0.05; done) &"
     late = await once(box, "1", f"echo partial; {loop.format('/loop', '-n')} wait", seconds=2)
     served = await once(box, "2", f"{loop.format('/server', 'log')} echo started", seconds=3000)
@@ -133,7 +133,7 @@ async def test_r31_r35_time_outs_kill_the_group_and_background_jobs_live(box):
     assert (await box.run("[ -e /loop ]")).status == 1
 
 
-async def test_r33_output_is_capped_inside_the_sandbox(box):
+async def test_output_is_capped_inside_the_sandbox(box):
     for size in (KEPT, KEPT + 1, 2 * KEPT):
         whole = await once(box, str(size), f"seq 99999 | head -c {size}")
         assert whole == Result(0, "".join(f"{n}\n" for n in range(1, 99999))[:size])

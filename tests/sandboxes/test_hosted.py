@@ -50,7 +50,7 @@ async def test_gpus_pick_the_pool_for_both_sandboxes(client, hosted, podman, tmp
         )
 
 
-async def test_r34_lost_replies_leave_no_sandbox_and_cost_no_reward(client, hosted, tmp_path):
+async def test_lost_replies_leave_no_sandbox_and_cost_no_reward(client, hosted, tmp_path):
     recipe, task = ORACLE | {"sandboxes": {"cpu": hosted.pool}}, write_task(tmp_path / "t")
     hosted.faults.update(create=[429, "lose"], kill=["lose", 500], command=[None, None, "lose"])
 

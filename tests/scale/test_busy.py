@@ -9,11 +9,14 @@ import pytest
 
 from tests.support.history import eventually
 from tests.support.model import error, says
-from tests.support.tasks import tasks
+from tests.support.processes import lines, until, write_rows
+from tests.support.tasks import run_command, tasks
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(900)
-async def test_r16_two_hundred_episodes_obey_retry_after_in_each_form(client, model):
+async def test_two_hundred_episodes_obey_retry_after_in_each_form(client, model):
     arrivals, busy = defaultdict(list), True
 
     def script(request):
@@ -32,3 +35,20 @@ async def test_r16_two_hundred_episodes_obey_retry_after_in_each_form(client, mo
     assert [outcome.reward async for outcome in run] == [1] * 200
     for number, times in arrivals.items():
         assert min(b - a for a, b in pairwise(times)) > (0.3 if number % 3 == 2 else 2.9)
+
+
+def test_ten_thousand_episodes_halt_at_the_first_calls_and_can_be_cancelled(shell, model):
+    write_rows(shell.folder / "tasks.jsonl", tasks(10_000, 0))
+    model.script = lambda _: error(401, "Incorrect API key provided")
+    command, out = run_command(model, "--concurrency", 8), shell.folder / "out"
+
+    assert "Halted" in shell.run(*command, status=1)
+    assert len(model.requests) <= 8
+
+    model.script = lambda _: says("0")
+    running = shell.start(*command)
+    until(lambda: {r["_ng_task_index"] for r in lines(out / "rollouts.jsonl")} >= set(range(9)))
+    shell.run("cancel", "out")
+    running.wait(1)
+    failures = lines(out / "rollouts_failures.jsonl")
+    assert {row["perdure"]["termination"] for row in failures} <= {"cancelled"}

@@ -12,12 +12,10 @@ from tests.recipe.test_dataset import MISTAKES
 from tests.support.history import eventually
 from tests.support.long import Archive, prompt, reads, stored
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
-async def test_r36_history_storage_and_reads_grow_linearly(
-    client, temporal, model, home, monkeypatch
-):
+async def test_history_storage_and_reads_grow_linearly(client, temporal, model, home, monkeypatch):
     traffic, get = Counter(), FolderStore.get
 
     async def counted(store, key):

@@ -1,9 +1,12 @@
 import shutil
 
 import psutil
+import pytest
 
 from perdure.workers.embedded import Embedded
 from tests.support.processes import until
+
+pytestmark = pytest.mark.slow
 
 
 def temporal_of(process):

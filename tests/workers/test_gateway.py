@@ -13,6 +13,8 @@ from tests.support.processes import lines, write_rows
 from tests.support.puppet import Puppets, soon
 from tests.support.tasks import run_command, task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def puppets(shell, model):

@@ -1,8 +1,12 @@
 """The scaling page's commands, each in a terminal of its own."""
 
+import pytest
+
 from tests.support.manual import MODEL_URL, commands, write_readme_files
 from tests.support.model import calls, in_turn, says
 from tests.support.processes import lines, write_rows
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_scaling_page(cluster, model):

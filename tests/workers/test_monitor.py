@@ -13,6 +13,7 @@ from tests.support.model import error, follows_the_prompt
 from tests.support.processes import spare_ports, until, write_rows
 from tests.support.tasks import run_command, tasks
 
+pytestmark = pytest.mark.slow
 QUEUE = "perdure-model-default"
 
 

@@ -14,6 +14,8 @@ from perdure.workers.namespace import prepare
 from tests.support.history import eventually
 from tests.workers.test_secured import KEY, Door
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def addresses(temporal):

@@ -11,6 +11,8 @@ from tests.support.model import ScriptedModel, calls, error, follows_the_prompt,
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import task, tasks
 
+pytestmark = pytest.mark.slow
+
 
 def detach(cluster, rows, *flags, out="out"):
     write_rows(cluster.folder / f"{out}.jsonl", rows)

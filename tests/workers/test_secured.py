@@ -8,6 +8,7 @@ import trustme
 
 from tests.support.processes import lines
 
+pytestmark = pytest.mark.slow
 KEY = "temporal-api-key-0123"
 
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 
+import pytest
 from temporalio.client import Client
 
 import perdure
@@ -13,6 +14,7 @@ from tests.support.model import follows_the_prompt, stall_after
 from tests.support.processes import lines, until, write_rows
 from tests.support.tasks import tasks
 
+pytestmark = pytest.mark.slow
 ENVIRONMENT = """
 from perdure.environments.counter import Counter
 

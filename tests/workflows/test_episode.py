@@ -166,6 +166,7 @@ async def test_a_failed_model_call_closes_the_agent_and_then_the_resources(clien
 
 
 @pytest.mark.parametrize(("broken", "said"), [("close", "no close"), ("slow close", "cleanup")])
+@pytest.mark.slow
 async def test_trouble_in_closing_is_reported_and_costs_no_score(client, broken, said):
     BROKEN.add(broken)
     outcome = await client.episode(WATCHED | {"limits": {"cleanup": 1}}, task(5))
@@ -196,6 +197,7 @@ async def test_an_episode_stopped_in_temporal_gets_its_outcome_and_clean_up(
     assert (len(model.requests), EVENTS) == (1, ["seed", "close"])
 
 
+@pytest.mark.slow
 async def test_a_cancelled_seed_finishes_before_it_is_closed(client, temporal):
     BROKEN.add("slow seed")
     run = await client.run(WATCHED, [task(5)])
@@ -208,6 +210,7 @@ async def test_a_cancelled_seed_finishes_before_it_is_closed(client, temporal):
     assert (await handle.describe()).status == WorkflowExecutionStatus.CANCELED
 
 
+@pytest.mark.slow
 async def test_a_cancellation_during_clean_up_leaves_the_score(client, temporal):
     BROKEN.add("slow close")
     run = await client.run(WATCHED, [task(5)])

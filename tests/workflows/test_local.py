@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import perdure
 from perdure.environments.counter import Counter
 from tests.support.history import eventually, timeline
@@ -98,6 +100,7 @@ class Deadly(Counter):
 """
 
 
+@pytest.mark.slow
 def test_a_step_that_may_have_killed_its_worker_goes_to_the_queue_where_deaths_are_counted(
     shell, model
 ):

@@ -13,6 +13,8 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pytest
+
 import perdure
 from perdure.environments.counter import Counter
 from tests.support.gym import StandIn, drop, gym_task
@@ -49,6 +51,8 @@ class Ending:
     recipe: dict = field(default_factory=dict)
     script: object = follows_the_prompt
     meddle: str | None = None
+    shows: dict = field(default_factory=dict)
+    """What tells this ending from the others of its termination. See `facts`."""
 
     async def play(self, client, model):
         """The run's id, and its one outcome."""
@@ -65,7 +69,10 @@ class Ending:
                 await getattr(temporal.get_workflow_handle(run.id), self.meddle.split()[0])()
             case "pause":
                 await run.pause()
+                asked = len(model.requests)
                 await asyncio.sleep(2)
+                assert len(model.requests) == asked
+                model.script = lambda _: says("Done.")
                 await run.unpause()
             case "retry":
                 assert [outcome.kind async for outcome in run] == ["model_rejected"]
@@ -85,9 +92,9 @@ class Lost(Ending):
             return await Ending("", self.recipe | gym.recipe()).play(client, model)
 
 
-async def slowly(request):
+async def slowly_and_endlessly(request):
     await asyncio.sleep(0.5)
-    return follows_the_prompt(request)
+    return endless(request) if request.results else follows_the_prompt(request)
 
 
 def endless(_):
@@ -98,27 +105,53 @@ def rejected(_):
     return error(400, "no")
 
 
+def facts(outcome):
+    about = outcome.row["perdure"]
+    return {
+        "termination": outcome.termination,
+        "reward": outcome.row.get("reward", "none, as it failed"),
+        "masked": bool(outcome.row.get("mask_sample")),
+        "left_open": len(about.get("left_open", [])),
+        "rebuilds": about["rebuilds"],
+        "earlier_failures": [failure["kind"] for failure in about.get("earlier_failures", [])],
+    }
+
+
+PLAIN = {"reward": 1, "masked": False, "left_open": 0, "rebuilds": 0, "earlier_failures": []}
+FAILED, WRONG = {"reward": "none, as it failed"}, {"reward": 0}
+# On a busy machine, time may run out before the agent has added its number.
+EITHER = {"reward": pytest.approx(0.5, abs=0.5)}
 ENDINGS = {
     "scored": Ending("completed"),
-    "masked": Ending("completed", faulty("mask")),
-    "unverified": Ending("completed", {"skip_verification": True}),
-    "left-open": Ending("completed", faulty("close")),
-    "paused": Ending("completed", script=slowly, meddle="pause"),
-    "retried": Ending("completed", script=rejected, meddle="retry"),
-    "rebuilt": Lost("completed"),
-    "unexecuted": Ending("unexecuted_tool_calls", {"agent": {"execute_tools": False}}),
-    "reasoning-only": Ending("incomplete_reasoning", script=lambda _: says(None, reasoning="r")),
-    "turn-limit": Ending("max_turns", {"agent": {"max_turns": 2}}, endless),
-    "agent-time-limit": Ending("agent_time_limit", {"limits": {"agent": 1}}, stall_after(1)),
-    "episode-time-limit": Ending("episode_time_limit", {"limits": {"episode": 1}}, stall_after(1)),
-    "seed-failed": Ending("environment_error", faulty("seed")),
-    "model-failed": Ending("model_rejected", script=rejected),
-    "tool-failed": Ending("environment_error", faulty("tool")),
-    "verify-failed": Ending("verifier_error", faulty("verify")),
-    "cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel"),
-    "terminated": Ending("terminated", script=stall_after(0), meddle="terminate"),
-    "run-cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel run"),
-    "run-terminated": Ending("cancelled", script=stall_after(0), meddle="terminate run"),
+    "masked": Ending("completed", faulty("mask"), shows={"masked": True}),
+    "unverified": Ending("completed", {"skip_verification": True}, shows={"reward": None}),
+    "left-open": Ending("completed", faulty("close"), shows={"left_open": 1}),
+    "paused": Ending("completed", script=slowly_and_endlessly, meddle="pause"),
+    "retried": Ending(
+        "completed", script=rejected, meddle="retry", shows={"earlier_failures": ["model_rejected"]}
+    ),
+    "rebuilt": Lost("completed", shows={"rebuilds": 2}),
+    "unexecuted": Ending("unexecuted_tool_calls", {"agent": {"execute_tools": False}}, shows=WRONG),
+    "reasoning-only": Ending(
+        "incomplete_reasoning", script=lambda _: says(None, reasoning="r"), shows=WRONG
+    ),
+    "turn-limit": Ending("max_turns", {"agent": {"max_turns": 2}}, endless, shows=WRONG),
+    "agent-time-limit": Ending(
+        "agent_time_limit", {"limits": {"agent": 1}}, stall_after(1), shows=EITHER
+    ),
+    "episode-time-limit": Ending(
+        "episode_time_limit", {"limits": {"episode": 1}}, stall_after(1), shows=FAILED
+    ),
+    "seed-failed": Ending("environment_error", faulty("seed"), shows=FAILED),
+    "model-failed": Ending("model_rejected", script=rejected, shows=FAILED),
+    "tool-failed": Ending("environment_error", faulty("tool"), shows=FAILED),
+    "verify-failed": Ending("verifier_error", faulty("verify"), shows=FAILED),
+    "cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel", shows=FAILED),
+    "terminated": Ending("terminated", script=stall_after(0), meddle="terminate", shows=FAILED),
+    "run-cancelled": Ending("cancelled", script=stall_after(0), meddle="cancel run", shows=FAILED),
+    "run-terminated": Ending(
+        "cancelled", script=stall_after(0), meddle="terminate run", shows=FAILED
+    ),
 }
 ENDINGS |= {
     f"local-{name}": replace(ending, recipe=ending.recipe | {"dispatch": "local"})
@@ -129,7 +162,7 @@ _ASKS = (
 )
 _PROGRAM = ["sh", "-c", _ASKS, '{"messages": [{"role": "user", "content": "add 1"}]}']
 ENDINGS["command"] = Ending(
-    "completed", {"agent": {"type": "command", "host": True, "command": _PROGRAM}}
+    "completed", {"agent": {"type": "command", "host": True, "command": _PROGRAM}}, shows=WRONG
 )
 LONG = {"continued-as-new": Ending("max_turns", {"agent": {"max_turns": 170}}, endless)}
 

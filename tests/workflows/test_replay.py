@@ -13,7 +13,7 @@ from perdure.core.errors import BadInput
 from perdure.workers import episodes
 from perdure.workflows.episode import EpisodeWorkflow
 from perdure.workflows.messages import Job
-from tests.workflows.endings import ENDINGS, HISTORIES, LONG
+from tests.workflows.endings import ENDINGS, HISTORIES, LONG, PLAIN, facts
 
 
 async def replay(name, **options):
@@ -47,11 +47,13 @@ async def test_replay_notices_a_changed_workflow(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.slow
 async def test_each_ending_with_the_workflow_cache_off(client, model, monkeypatch, name):
     monkeypatch.setattr(episodes, "CACHED_WORKFLOWS", 0)
-    _, outcome = await ENDINGS[name].play(client, model)
+    ending = ENDINGS[name]
+    _, outcome = await ending.play(client, model)
 
-    assert outcome.termination == ENDINGS[name].termination
+    assert facts(outcome) == PLAIN | {"termination": ending.termination} | ending.shows
 
 
 def test_a_task_in_a_newer_format_is_refused():

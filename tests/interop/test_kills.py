@@ -13,7 +13,13 @@ from tests.support.tasks import task
 
 pytestmark = pytest.mark.timeout(900)
 COUNTER = "example_session_state_mgmt"
-EPISODES, IN_FLIGHT, CALLS = 192, 64, 5
+CALLS, WAVES = 5, 3
+
+
+@pytest.fixture
+def in_flight(request):
+    """A run has three waves of this many episodes. `make soak-gym` gives the docs their figures."""
+    return 64 if request.config.getoption("full_size") else 24
 
 
 @pytest.fixture
@@ -27,16 +33,9 @@ def rows(number):
     return [task(1, 2, 3, label=n, start=n + 1, tools=tools) for n in range(number)]
 
 
-def start(shell, counter, *flags, episodes=EPISODES):
+def start(shell, counter, episodes, in_flight, *flags):
     write_rows(shell.folder / "tasks.jsonl", rows(episodes))
-    given = (
-        "--environment-url",
-        counter.url,
-        "--dataset",
-        "tasks.jsonl",
-        "--concurrency",
-        IN_FLIGHT,
-    )
+    given = "--environment-url", counter.url, "--dataset", "tasks.jsonl", "--concurrency", in_flight
     return shell.start("run", "gym", *given, "-o", "out", *flags)
 
 
@@ -44,7 +43,7 @@ def answered(model):
     return sum(request.answered for request in list(model.requests))
 
 
-def check(shell, model, episodes=EPISODES, file="out/rollouts.jsonl"):
+def check(shell, model, episodes, file="out/rollouts.jsonl"):
     """Every episode right, and no call answered twice. Gives the number of rebuilds."""
     found = lines(shell.folder / file)
     assert sorted((row["initial_count"], row["reward"]) for row in found) == [
@@ -59,32 +58,27 @@ def check(shell, model, episodes=EPISODES, file="out/rollouts.jsonl"):
     return rebuilds
 
 
-def test_the_server_is_killed_and_restarted(shell, model, counter):
-    run = start(shell, counter, "--model-url", model.url)
-    until(lambda: answered(model) >= 512, 600)
+def test_the_server_is_killed_and_restarted(shell, model, counter, in_flight):
+    episodes = WAVES * in_flight
+    run = start(shell, counter, episodes, in_flight, "--model-url", model.url)
+    until(lambda: answered(model) >= episodes * 8 // 3, 600)
     counter.kill()
     counter.start()
     run.wait(0, seconds=600)
 
-    assert check(shell, model) > 0
+    assert check(shell, model, episodes) > 0
     [metrics] = json.loads((shell.folder / "out/rollouts_aggregate_metrics.json").read_text())
     assert metrics["key_metrics"]["mean/reward"] == 1 and "lacks the server's" not in run.output
 
 
-@pytest.mark.parametrize(
-    ("dispatch", "episodes", "kill"),
-    [
-        ("queued", EPISODES, False),
-        ("queued", EPISODES, True),
-        ("local", 64, False),
-        ("local", 64, True),
-    ],
-)
-def test_two_episode_workers(cluster, model, counter, dispatch, episodes, kill):
+@pytest.mark.parametrize("kill", [False, True])
+@pytest.mark.parametrize(("dispatch", "waves"), [("queued", WAVES), ("local", 1)])
+def test_two_episode_workers(cluster, model, counter, in_flight, dispatch, waves, kill):
+    episodes = waves * in_flight
     workers = [cluster.start("worker", "episodes") for _ in range(2)]
     for worker in (*workers, cluster.start("worker", "model", "--model-url", model.url)):
         worker.says("Serving")
-    run = start(cluster, counter, "--set", f"dispatch={dispatch}", episodes=episodes)
+    run = start(cluster, counter, episodes, in_flight, "--set", f"dispatch={dispatch}")
     if kill:
         until(lambda: answered(model) >= episodes * 8 // 3, 600)
         workers[0].kill()

@@ -1,11 +1,14 @@
 """A podman for the demo and the tests, which pulls nothing and leaves the user's images alone."""
 
+import fcntl
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,6 +58,16 @@ def can_install() -> bool:
     return os.geteuid() == 0 and bool(shutil.which("apt-get"))
 
 
+@contextmanager
+def _one_at_a_time(name: str) -> Iterator[None]:
+    """Test suites run side by side, and each may find the same thing missing."""
+    lock_file = platformdirs.user_cache_path("perdure", ensure_exists=True) / f"{name}.lock"
+    with lock_file.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@_one_at_a_time("apt")
 def from_debian(programs: dict[str, str]) -> None:
     """Install each package whose program is missing."""
     if missing := [package for package, program in programs.items() if not shutil.which(program)]:
@@ -134,6 +147,7 @@ class Podman:
         self.settings["PATH"] = f"{programs}:{os.environ['PATH']}"
 
 
+@_one_at_a_time("debootstrap")
 def _debian_with_python() -> Path:
     """An archive that stands in for the official Python image."""
     archive = platformdirs.user_cache_path("perdure", ensure_exists=True) / "bookworm-python.tar"

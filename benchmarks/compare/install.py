@@ -1,6 +1,7 @@
 """Gives each peer an environment of its own, because they need different versions of openai."""
 
 import asyncio
+import fcntl
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,14 @@ def folder() -> Path:
 
 
 def install(peer: str) -> None:
+    folder().mkdir(parents=True, exist_ok=True)
+    # Two suites may ask for the same peer at once.
+    with (folder() / f"{peer}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _install(peer)
+
+
+def _install(peer: str) -> None:
     prefix, wanted = folder() / peer, " ".join(_CONDA.get(peer, []) + _PIP[peer])
     complete = prefix / ".complete"
     if complete.exists() and complete.read_text() == wanted:

@@ -1,4 +1,4 @@
-"""python -m benchmarks.survey [SERVER ...]. With no names, it writes docs/gym-servers.md."""
+"""python -m benchmarks.survey [SERVER ...]. With no names, it writes gym-servers.md here."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from perdure.workers.programs import find_program
 from tests.interop.real import Gym
 from tests.support.model import ScriptedModel
 
-PAGE = Path(__file__).parents[2] / "docs/gym-servers.md"
+PAGE = Path(__file__).with_name("gym-servers.md")
 _OPENING = """# Gym's servers
 
 `make survey` writes this page. It starts each resources server of `nemo-gym` 0.7.0 with its own

@@ -3,19 +3,55 @@
 import re
 import sys
 import textwrap
+from typing import get_args
 
 import pytest
 import yaml
+from pydantic import BaseModel
 from typer.main import get_command
 
 from perdure.cli.app import app
 from perdure.recipe.resolve import resolve
-from perdure.recipe.schema import Recipe, flatten
+from perdure.recipe.schema import Recipe
 from tests.support.manual import MODEL_URL, ROOT, blocks, commands, run, write_readme_files
 from tests.support.model import calls, in_turn, says
 from tests.support.processes import lines
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+KEY_PAGES = {
+    "desktop.": "osworld.md",
+    "sandboxes.cpu.": "sandboxes.md",
+    "sandboxes.gpu.": "sandboxes.md",
+    "model.sampling.": "models.md",
+    "model.override.": "models.md",
+}
+"""The keys of these sections are listed on one page, without the section's name."""
+
+
+def links(page):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
+def each(find):
+    """A case for each thing that `find` sees on a page, so that no case passes by being empty."""
+    cases = [
+        pytest.param(page, thing, id=f"{page.name}-{n}")
+        for page in PAGES
+        for n, thing in enumerate(find(page))
+    ]
+    assert cases, "the manual has none of these, or they are no longer recognised"
+    return cases
+
+
+def keys(section, prefix=""):
+    """Every dotted key at any depth, also within a section that is None by default."""
+    for name, field in section.model_fields.items():
+        kinds = field.annotation, *get_args(field.annotation)
+        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        if inner:
+            yield from keys(inner[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name
 
 
 def test_the_readme_example(shell, model):
@@ -32,8 +68,8 @@ def test_the_readme_example(shell, model):
     ]
 
 
-def test_the_pages_on_the_record_and_the_client(alone, model):
-    [script] = blocks("docs/records.md", "sh", {MODEL_URL: model.url})
+def test_the_pages_on_forks_and_the_client(alone, model):
+    [script] = blocks("docs/forks.md", "sh", {MODEL_URL: model.url})
     [code] = blocks("docs/client.md", "python", {MODEL_URL: model.url})
     program = f"import asyncio, perdure\nasync def main():\n{textwrap.indent(code, '    ')}\nasyncio.run(main())"
 
@@ -56,30 +92,69 @@ async def test_the_recipe_pages_recipe_and_rows(client, model, tmp_path):
     assert {(r.body["model"], r.body["temperature"]) for r in model.requests} == {("my-model", 0.6)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_each_recipe_resolves_and_each_command_parses(page):
-    for block in blocks(page, "yaml"):
-        assert resolve({"environment": "counter"} | yaml.safe_load(block)).check().environment
-    for words in commands(page):
-        command = get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        assert not command.make_context("perdure", words).args
+async def test_the_environment_pages_class(client, model, tmp_path):
+    model.script = in_turn(*(calls(("unlock", {"code": c})) for c in ("0", "1234")), says("Open."))
+    (tmp_path / "safe.py").write_text(blocks("docs/environments.md", "python")[0])
+
+    outcome = await client.episode(
+        {"environment": {"type": f"{tmp_path}/safe.py:Safe"}},
+        {"responses_create_params": {"input": "Open the safe."}},
+    )
+
+    assert (outcome.reward, outcome.row["perdure"]["tool_errors"]) == (1, {"tool_error": 1})
 
 
-def test_the_recipe_page_has_every_key():
-    page = (ROOT / "docs/recipes.md").read_text()
-    for key in flatten(Recipe(environment={"type": "counter"}).model_dump()):
-        if key.startswith("desktop."):
-            assert f"`{key.removeprefix('desktop.')}`" in (ROOT / "docs/osworld.md").read_text()
-        else:
-            assert f"| `{'.'.join(key.split('.')[:2])}` |" in page
+async def test_the_training_pages_loop(client):
+    [code] = blocks("docs/training.md", "python")
+    sizes, names = [], {}
+    exec(f"async def train(client, update):\n{textwrap.indent(code, '    ')}", names)
+
+    async def update(group):
+        sizes.append(len(group))
+
+    await names["train"](client, update)
+
+    assert sizes == [4] * 5
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if heading:
-            assert f"#-{heading}\n" in path.read_text().lower().replace(" ", "-"), heading
+@pytest.mark.parametrize(("page", "block"), each(lambda page: blocks(page, "yaml")))
+def test_each_recipe_resolves(page, block):
+    assert resolve({"environment": "counter"} | yaml.safe_load(block)).check().environment
+
+
+@pytest.mark.parametrize(("page", "words"), each(commands))
+def test_each_command_parses(page, words):
+    command, words = get_command(app), [word for word in words if word != "&"]
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+
+    assert not command.make_context("perdure", words).args
+
+
+def test_the_manual_has_every_recipe_key():
+    def documented(key):
+        prefix = next((prefix for prefix in KEY_PAGES if key.startswith(prefix)), "")
+        pages = [ROOT / "docs" / KEY_PAGES[prefix]] if prefix else PAGES
+        name = re.escape(key.removeprefix(prefix))
+        return any(re.search(f"`{name}[`:]", page.read_text()) for page in pages)
+
+    every = list(keys(Recipe))
+    assert {"model.sampling.top_p", "sandboxes.gpu.provider"} <= set(every)
+    assert [key for key in every if not documented(key)] == []
+
+
+@pytest.mark.parametrize(("page", "link"), each(links))
+def test_each_link_leads_somewhere(page, link):
+    target, heading = link
+    path = page.parent / target if target else page
+
+    assert path.exists(), target
+    if heading:
+        titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+        assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    listed = {ROOT / target for target, _ in links(ROOT / "README.md")}
+
+    assert set(PAGES[1:]) <= listed

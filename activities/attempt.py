@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError
 
 from perdure.activities.host import WORKER_QUEUE
 from perdure.core import telemetry
-from perdure.core.errors import Exhausted, Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Exhausted, Fault, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.log import log, said_lately
 from perdure.core.text import printable, redact, shorten
 from perdure.core.types import Failure
@@ -58,7 +58,7 @@ class Attempt:
     """Counts earlier faults and waits in heartbeat details, which outlive an attempt."""
 
     def __init__(self, step: Step, waited: Callable[[], float] = float) -> None:
-        """`excused` is a clock that runs while the step waits for what is timed elsewhere."""
+        """`waited` is a clock that runs while the step waits for what is timed elsewhere."""
         self._waited = waited
         info = activity.info()
         earlier = info.heartbeat_details[0] if info.heartbeat_details else vars(step.setbacks)
@@ -72,7 +72,17 @@ class Attempt:
         self.maybe_repeat = bool(self.retries or step.setbacks.unheard)
         self.crashes = self.retries - self._faults - self._waits
         self.seconds = 0.0
+        self._recorded: float | None = None
         self.stalled: str | None = None
+
+    def unrecorded(self) -> tuple[float, int, int]:
+        """Give the seconds, retries and crashes that no record of this attempt has counted."""
+        if self._recorded is not None:
+            return self.seconds - self._recorded, 0, 0
+        return self.seconds, self.retries, max(self.crashes, int(self._step.setbacks.unheard))
+
+    def settle(self) -> None:
+        self._recorded = self.seconds
 
     def details(self) -> dict[str, Any]:
         counts = {"faults": self._faults, "waits": self._waits, "alike": self._alike}
@@ -94,7 +104,9 @@ class Attempt:
         If the episode is cancelled, the work has `patience` seconds to finish all the same.
         """
         if self.crashes >= MAX_LOST:
-            raise Permanent("worker_lost", f"{MAX_LOST} workers died or stalled during this step.")
+            raise Permanent(
+                FaultKind.WORKER_LOST, f"{MAX_LOST} workers died or stalled during this step."
+            )
         allowed = self._step.budget.seconds
         if allowed <= 0:
             raise OutOfTime
@@ -105,7 +117,7 @@ class Attempt:
                     raise OutOfTime
                 await self._wait(task, min(_TICK, allowed - self.seconds))
             if task.cancelled():
-                raise Transient("environment_error", "Its own code raised CancelledError.")
+                raise Transient(FaultKind.ENVIRONMENT_ERROR, "Its own code raised CancelledError.")
             return task.result()
         except asyncio.CancelledError:
             if patience and not worker_is_stopping():

@@ -14,11 +14,11 @@ from perdure.activities.causes import spelt_out
 from perdure.activities.dispatcher.supervisor import call_id, start_of
 from perdure.activities.progress import progress_of
 from perdure.activities.rpc import report_wait
-from perdure.core.errors import Exhausted, Permanent
+from perdure.core.errors import Exhausted, FaultKind, Permanent
 from perdure.core.types import EpisodeId, Failure
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal, retry_io
-from perdure.journal.record import Record
+from perdure.journal.record import Replied
 from perdure.workflows.messages import CALL_WORKFLOW, Call
 
 
@@ -27,11 +27,11 @@ class CallWorkflows:
     temporal: Client
     journal: Journal
 
-    async def answer(self, id: EpisodeId, number: int) -> Record:
+    async def answer(self, id: EpisodeId, number: int) -> Replied:
         while True:
             try:
                 call = await self.journal.episode(id, number)
-                if call.last and call.last.step == "model":
+                if isinstance(call.last, Replied):
                     return call.last
                 if (await self.journal.gate(id.run)).closed:
                     await asyncio.sleep(0.5)
@@ -46,7 +46,7 @@ class CallWorkflows:
             handle = self.temporal.get_workflow_handle(call_id(id, number))
             await handle.cancel(rpc_timeout=timedelta(seconds=5))
 
-    async def _make(self, call: Episode, number: int) -> None:
+    async def _make(self, call: EpisodeState, number: int) -> None:
         plan = await self.journal.plan(call.id.run, 0)
         start = start_of(plan, call.id, progress_of(await self.journal.episode(call.id)))
         try:
@@ -63,7 +63,7 @@ class CallWorkflows:
             cause = failed.cause.cause if isinstance(failed.cause, ActivityError) else failed.cause
             if not (isinstance(cause, ApplicationError) and cause.details):
                 raise Exhausted(
-                    "model_error", f"The call was stopped in Temporal: {cause}"
+                    FaultKind.MODEL_ERROR, f"The call was stopped in Temporal: {cause}"
                 ) from None
             failure = Failure.model_validate(cause.details[0])
             files = self.journal.files(call.id.run)

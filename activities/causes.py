@@ -4,12 +4,12 @@ import re
 
 from cachetools import TTLCache
 
-from perdure.core.errors import DamagedJournal
+from perdure.core.errors import DamagedJournal, FaultKind
 from perdure.core.types import Failure
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import Files, digest_of
 
-OWN_WORDS = ("journal_unavailable", DamagedJournal.KIND, "wrong_worker")
+OWN_WORDS = (FaultKind.JOURNAL_UNAVAILABLE, FaultKind.JOURNAL_DAMAGED, FaultKind.WRONG_WORKER)
 """These tell only of files and workers, and arise just when the journal is no place for them."""
 _ON_RECORD = "The cause is on record: see `perdure show`."
 _POINTER = re.compile(r"\w+, whose cause is in the journal at [\w-]+/files/([0-9a-f]{32})")
@@ -44,7 +44,7 @@ def without_cause(failure: Failure | None) -> Failure | None:
     return failure.model_copy(update={"cause": _ON_RECORD})
 
 
-async def with_cause(files: Files, episode: Episode, failure: Failure) -> Failure:
+async def with_cause(files: Files, episode: EpisodeState, failure: Failure) -> Failure:
     """A failure that has been through Temporal, as it was before."""
     if failure.cause == _ON_RECORD:
         return episode.failure or failure

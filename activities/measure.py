@@ -7,8 +7,8 @@ from temporalio import activity
 from perdure.activities.host import WORKER_QUEUE
 from perdure.activities.progress import progress_of
 from perdure.core import telemetry
-from perdure.journal.episode import Episode
-from perdure.journal.record import Record
+from perdure.journal.episode import EpisodeState
+from perdure.journal.record import Lost, Record, Replied
 
 
 def occupying_a_slot() -> AbstractContextManager[None]:
@@ -19,12 +19,16 @@ def occupying_a_slot() -> AbstractContextManager[None]:
     return telemetry.SLOTS_IN_USE.labels(queue).track_inprogress()
 
 
-def count_step(record: Record, episode: Episode) -> None:
+def count_step(record: Record, episode: EpisodeState) -> None:
     telemetry.STEP_TIME.labels(record.step).observe(record.seconds)
     telemetry.RETRIES.labels(record.step).inc(record.retries)
-    if record.lost:
-        telemetry.FAULTS.labels(record.step, record.lost.kind).inc()
-    if record.step == "model" and record.reply and (usage := record.reply.details.get("usage")):
+    if isinstance(record, Lost):
+        telemetry.FAULTS.labels(record.step, record.fault).inc()
+    if (
+        isinstance(record, Replied)
+        and record.reply
+        and (usage := record.reply.details.get("usage"))
+    ):
         for kind in ("input", "output"):
             tokens = max(usage.get(f"{kind}_tokens") or 0, 0)
             telemetry.TOKENS.labels(activity.info().task_queue, kind).inc(tokens)

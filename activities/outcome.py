@@ -4,7 +4,7 @@ from temporalio import activity
 
 from perdure.activities.perform import Context, perform
 from perdure.journal.journal import Journal
-from perdure.journal.record import Record
+from perdure.journal.record import Ended, Record
 from perdure.workflows.messages import Progress, Step
 
 
@@ -17,4 +17,6 @@ class OutcomeStep:
         return await perform(self.journal, step, self._record)
 
     async def _record(self, context: Context) -> Record:
-        return context.record(round=context.step.round, amended=context.plan.amended)
+        return Ended(
+            round=context.step.round, failure=context.step.failure, amended=context.plan.amended
+        )

@@ -20,21 +20,42 @@ from perdure.activities.progress import excerpt, progress_of
 from perdure.agents.agent import AgentPlugin, agent_of
 from perdure.agents.external import ExternalAgent
 from perdure.core import keys, telemetry
-from perdure.core.errors import BadInput, Fault, MissingRecord, Permanent, Transient, Unavailable
+from perdure.core.errors import (
+    BadInput,
+    Fault,
+    FaultKind,
+    MissingRecord,
+    PerdureError,
+    Permanent,
+    Transient,
+    Unavailable,
+)
 from perdure.core.log import log
+from perdure.core.plugins import plugin_fault
 from perdure.core.text import redact
-from perdure.core.types import EpisodeId, Failure, Json
+from perdure.core.types import CLOSING_STEPS, EpisodeId, Failure, Json
 from perdure.environments.backend import Session, session_of
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import Files
 from perdure.journal.journal import Journal
 from perdure.journal.keyless import keyless
+from perdure.journal.lifecycle import closing_due, next_step
 from perdure.journal.plan import Plan, Row
-from perdure.journal.record import OUT_OF_TIME, Record
+from perdure.journal.record import (
+    OUT_OF_TIME,
+    AgentAction,
+    AgentClosed,
+    AgentMoved,
+    Received,
+    Record,
+    Replied,
+    ResourcesClosed,
+    ToolRan,
+)
 from perdure.recipe import secrets
 from perdure.recipe.schema import Recipe
 from perdure.recipe.variables import variable
-from perdure.workflows.messages import Progress, RetryCounts, Step, closing_due
+from perdure.workflows.messages import Progress, RetryCounts, Step
 
 # A full disk stops Temporal too, so an attempt that holds finished work may be given up for lost.
 _unwritten: TTLCache[tuple[EpisodeId, str, str], Record] = TTLCache(10_000, ttl=3600)
@@ -42,6 +63,11 @@ T = TypeVar("T")
 MAX_MISSES = 30
 """A record that shared workers miss so many times is lost, and not just absent from a copy."""
 _CLOSES = {"close_agent": "the agent", "close_resources": "the resources"}
+_AGENT_RECORDS: dict[str, type[AgentMoved | Replied | ToolRan]] = {
+    "activate": AgentMoved,
+    "model": Replied,
+    "tool": ToolRan,
+}
 
 
 class Paused(Exception):
@@ -55,7 +81,7 @@ class Context:
     step: Step
     plan: Plan
     stored: Row
-    episode: Episode
+    episode: EpisodeState
     files: Files
     maybe_repeat: bool
     """Whether an earlier attempt may have done some of the work."""
@@ -67,7 +93,7 @@ class Context:
     @property
     def agent(self) -> AgentPlugin:
         agent = agent_of(self.plan.recipe, self.plan.prompt)
-        return agent.for_stepwise() if self.episode.stepwise else agent
+        return agent.for_stepwise() if self.episode.environment.stepwise else agent
 
     @property
     def external_agent(self) -> ExternalAgent:
@@ -79,9 +105,12 @@ class Context:
         state = keys.restored(session.state, partial(variable, key="The environment's state"))
         return replace(session, state=state)
 
-    def record(self, **fields: Any) -> Record:
-        skip = self.step.name == "close_agent" and self.plan.recipe.skip_verification
-        return Record(step=self.step.name, failure=self.step.failure, unverified=skip, **fields)
+    def closed(self, **fields: Any) -> Record:
+        """Give the record of a step that closes the agent or the resources."""
+        if self.step.name == "close_resources":
+            return ResourcesClosed(failure=self.step.failure, **fields)
+        skip = self.plan.recipe.skip_verification
+        return AgentClosed(failure=self.step.failure, unverified=skip, **fields)
 
 
 Work: TypeAlias = Callable[[Context], Coroutine[Any, Any, Record]]
@@ -118,6 +147,7 @@ async def perform(
                     held = _unwritten.get((id, episode.digest, step.name))
                     record = held or await _record(attempt, context, work, on_timeout, on_fault)
                     episode = await _append(journal, attempt, episode, record)
+                    attempt.settle()
                 progress = progress_of(episode)
         except Paused:
             # The workflow takes the step again, once it too has heard that the pause is over.
@@ -133,13 +163,14 @@ async def perform(
             setbacks = RetryCounts(unheard=step.taken_over)
             raise ApplicationError("Left to the queue.", setbacks, type="left_to_queue")
         if episode.last and log.isEnabledFor(logging.INFO):
-            log.info("step done", seconds=round(attempt.seconds, 3), preview=excerpt(episode.last))
+            seconds = round(attempt.seconds, 3)
+            log.info("step done", seconds=seconds, preview=excerpt(episode.last))
         return progress
 
 
 async def _read(
     journal: Journal, plan: Plan, id: EpisodeId, step: Step, attempt: Attempt
-) -> Episode:
+) -> EpisodeState:
     episode = await journal.episode(id, step.call)
     try:
         journal.check_position(episode, step.position, step.digest)
@@ -153,11 +184,12 @@ async def _read(
     return episode
 
 
-def _still_to_do(step: Step, episode: Episode) -> bool:
+def _still_to_do(step: Step, episode: EpisodeState) -> bool:
     """Closing takes the next free position, and so fences off any step that is running late."""
-    if step.name in (*_CLOSES, "outcome"):
-        return episode.round <= step.round and closing_due(step.name, episode.due)
-    return episode.position == step.position
+    if step.name in CLOSING_STEPS:
+        return episode.round <= step.round and closing_due(step.name, next_step(episode))
+    unread = isinstance(episode.last, Received) and episode.position == step.position + 1
+    return episode.position == step.position or unread
 
 
 async def _record(
@@ -172,13 +204,13 @@ async def _record(
     patience = context.plan.recipe.limits.cleanup if step.name == "seed" else 0
     try:
         try:
-            record = await attempt.timed(lambda: work(context), patience)
+            record = await attempt.timed(lambda: _blaming_plugins(work, context), patience)
         except OutOfTime:
             if on_timeout and step.budget.seconds > 0:
                 await on_timeout(context)
             if step.budget.limit != "agent":
                 raise _timeout(step, context.plan.recipe) from None
-            record = context.record(termination=OUT_OF_TIME)
+            record = _AGENT_RECORDS[step.name](action=AgentAction(termination=OUT_OF_TIME))
     except Fault as fault:
         if fault.logs:
             await context.files.put(fault.logs)
@@ -188,20 +220,31 @@ async def _record(
             # Trouble in closing is reported, and never costs a score.
             what = f"{_CLOSES[step.name]}: {attempt.failure(fault).cause}"
             log.error("may be left open", cause=what)
-            record = context.record(left_open=what)
+            record = context.closed(left_open=what)
         else:
             raise
-    spent = {"seconds": round(record.seconds + attempt.seconds, 4), "retries": attempt.retries}
-    spent["crashes"] = max(attempt.crashes, step.setbacks.unheard)
+    seconds, retries, crashes = attempt.unrecorded()
+    spent = {"seconds": round(record.seconds + seconds, 4), "retries": retries, "crashes": crashes}
     return keyless(record, context.episode).model_copy(update=spent)
 
 
-async def _append(journal: Journal, attempt: Attempt, episode: Episode, record: Record) -> Episode:
+async def _blaming_plugins(work: Work, context: Context) -> Record:
+    try:
+        return await work(context)
+    except Exception as error:
+        if not isinstance(error, PerdureError) and (fault := plugin_fault(error)):
+            raise fault from None
+        raise
+
+
+async def _append(
+    journal: Journal, attempt: Attempt, episode: EpisodeState, record: Record
+) -> EpisodeState:
     """The work is paid for, so hold on to it for as long as the journal cannot be written."""
     key = episode.id, episode.digest, record.step
     record = record.model_copy(update={"parent": episode.digest})
 
-    async def append() -> Episode:
+    async def append() -> EpisodeState:
         try:
             with telemetry.JOURNAL_WRITE.time():
                 return await journal.append(episode, record)
@@ -224,7 +267,7 @@ async def _insisting(attempt: Attempt, url: str, write: Callable[[], Awaitable[T
             cause = redact(f"The journal at {url} cannot be written: {error}")
             # Only a queued step can tell `status` what it waits for.
             if attempt.local:
-                raise Unavailable("journal_unavailable", cause) from None
+                raise Unavailable(FaultKind.JOURNAL_UNAVAILABLE, cause) from None
             if not attempt.stalled:
                 log.error("waiting for the journal", cause=cause)
             attempt.stalled = cause
@@ -266,16 +309,16 @@ def _timeout(step: Step, recipe: Recipe) -> Fault:
     if limit == "verify" and recipe.concurrency < recipe.repeats:
         cause += " A verifier that waits for all of a task's repeats needs as much concurrency."
     if limit in ("episode", "cleanup"):
-        return Permanent(f"{limit}_time_limit", cause)
-    return Transient(f"{step.name}_timeout", cause)
+        return Permanent(FaultKind(f"{limit}_time_limit"), cause)
+    return Transient(FaultKind(f"{step.name}_timeout"), cause)
 
 
 def _as_fault(error: Exception) -> Fault:
     if isinstance(error, Fault):
         return error
     if isinstance(error, BadInput):
-        return Unavailable("wrong_worker", f"This worker cannot take the step. {error}")
+        return Unavailable(FaultKind.WRONG_WORKER, f"This worker cannot take the step. {error}")
     if isinstance(error, OSError):
-        return Unavailable("journal_unavailable", f"The journal cannot be read: {error}")
+        return Unavailable(FaultKind.JOURNAL_UNAVAILABLE, f"The journal cannot be read: {error}")
     log.error("bug in Perdure", trace="".join(traceback.format_exception(error)))
-    return Transient("internal_error", f"{type(error).__name__}: {error}")
+    return Transient(FaultKind.INTERNAL_ERROR, f"{type(error).__name__}: {error}")

@@ -7,8 +7,9 @@ from perdure.activities.causes import without_cause
 from perdure.core.items import reasoning_of, text_of
 from perdure.core.text import count, one_line, redact
 from perdure.core.types import Json
-from perdure.journal.episode import Episode
-from perdure.journal.record import Record
+from perdure.journal.episode import EpisodeState
+from perdure.journal.lifecycle import next_step
+from perdure.journal.record import ClosingRecord, Lost, Record, Seeded, items_in, shown_in
 from perdure.workflows.messages import Progress
 
 # The UI reads labels as Markdown, so a tool's name goes in one only if it has this form.
@@ -23,51 +24,57 @@ _NOUNS = {
 }
 
 
-def progress_of(episode: Episode) -> Progress:
+def progress_of(episode: EpisodeState) -> Progress:
     return Progress(
         preview=_tally(episode.last) if episode.last else "",
-        due=episode.due,
+        due=next_step(episode),
         next_tool=_next_tool(episode),
         position=episode.position,
         digest=episode.digest,
         round=episode.round,
-        turns=episode.turns,
-        seconds=round(episode.seconds, 3),
-        agent_seconds=round(episode.agent_seconds, 3),
-        termination=episode.termination and _ending(episode.termination),
+        turns=episode.transcript.turns,
+        seconds=round(episode.tally.seconds, 3),
+        agent_seconds=round(episode.tally.agent_seconds, 3),
+        termination=episode.agent.termination and _ending(episode.agent.termination),
         reward=episode.verdict.reward if episode.verdict else None,
         masked=bool(episode.verdict and episode.verdict.mask_sample),
         failure=without_cause(episode.failure),
-        lost=episode.lost.step if episode.lost else None,
-        host=episode.host,
-        agent_limit=episode.agent_limit,
-        agent_hosts=episode.agent_hosts,
+        lost=episode.environment.lost.step if episode.environment.lost else None,
+        host=episode.environment.sticky_queue,
+        agent_limit=episode.environment.agent_limit,
+        agent_hosts=episode.agent.queues,
     )
 
 
 def excerpt(record: Record) -> str:
-    """For the worker's own log. It quotes the step, so it must never reach Temporal."""
-    said = " | ".join(redact(_words(item)[:1000]) for item in record.observation + record.items)
-    return one_line((record.lost and record.lost.cause) or record.left_open or said, 160)
+    """Quote the step for the worker's own log. This must never reach Temporal."""
+    if isinstance(record, Lost):
+        return one_line(record.cause, 160)
+    said = " | ".join(redact(_words(item)[:1000]) for item in shown_in(record))
+    return one_line(_left_open(record) or said, 160)
+
+
+def _left_open(record: Record) -> str | None:
+    return record.left_open if isinstance(record, Seeded | ClosingRecord) else None
 
 
 def _tally(record: Record) -> str:
-    if record.lost:
-        return f"state lost, {record.lost.kind}"
-    if record.left_open:
+    if isinstance(record, Lost):
+        return f"state lost, {record.fault}"
+    if _left_open(record):
         return "may be left open"
-    items = record.observation + record.items
+    items = record.observation if isinstance(record, Seeded) else items_in(record)
     nouns = Counter(_NOUNS.get(item["type"], "other item") for item in items)
     return ", ".join(count(number, noun) for noun, number in nouns.items())
 
 
-def _next_tool(episode: Episode) -> str | None:
-    if not episode.pending:
+def _next_tool(episode: EpisodeState) -> str | None:
+    if not episode.transcript.pending:
         return None
-    name = episode.pending[0].name
+    name = episode.transcript.pending[0].name
     # The oracle's call and a stepwise environment's are named by Perdure itself.
-    ours = episode.stepwise or not (episode.turns or episode.detached)
-    offered = any(tool.get("name") == name for tool in episode.tools or ())
+    ours = episode.environment.stepwise or not (episode.transcript.turns or episode.agent.external)
+    offered = any(tool.get("name") == name for tool in episode.transcript.tools or ())
     return _plain(name) if ours or offered else "not on offer"
 
 

@@ -4,9 +4,10 @@ from temporalio import activity
 
 from perdure.activities.perform import Context, perform
 from perdure.activities.resources import EnvironmentSteps
-from perdure.core.types import Response, Verdict
+from perdure.core.types import Response
 from perdure.environments.backend import Logged
-from perdure.journal.record import Record
+from perdure.environments.verdicts import as_verdict
+from perdure.journal.record import Record, Verified
 from perdure.results.rollout import response_of
 from perdure.workflows.messages import Progress, Step
 
@@ -20,5 +21,5 @@ class VerifyStep(EnvironmentSteps):
         response = Response(response_of(context.plan, context.row, context.episode))
         verdict = await self.backend(context).verify(context.session, response)
         logs = await context.files.put(verdict.logs) if isinstance(verdict, Logged) else None
-        plain = Verdict(verdict.reward, verdict.mask_sample, verdict.info)
-        return context.record(verdict=plain, logs=logs)
+        plain = as_verdict(verdict)
+        return Verified(verdict=plain, logs=logs)

@@ -48,11 +48,11 @@ async def episode_worker(
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     gateway = Gateway(journal, CallWorkflows(temporal, journal))
-    detached = ExternalAgentSteps(connections, gateway)
-    resources, agent = ResourceSteps(journal, connections), AgentSteps(detached)
+    external = ExternalAgentSteps(connections, gateway)
+    resources, agent = ResourceSteps(journal, connections), AgentSteps(external)
     tool, verify = ToolStep(journal, connections), VerifyStep(journal, connections)
     on_host: list[Callable[..., Any]] = [tool.call, verify.verify, resources.close]
-    on_host += [agent.open, detached.activate, agent.close]
+    on_host += [agent.open, external.activate, agent.close]
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
     # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
     loyalty = min(slots / 12, 120) if slots > 128 else max(1, slots / 64)

@@ -2,8 +2,9 @@
 
     seed → open agent → (model call → tool call*)* → close agent → verify → close resources
 
-Each step is an activity that retries alone and writes one record to the journal. A step that is
-already behind the episode does nothing, so the same lines begin, continue and retry an episode.
+Each step is an activity that retries alone and writes one record to the journal. It returns the
+step that is due next, as journal/lifecycle.py decides, and a line whose step is not due does
+nothing. So the same lines begin, continue and retry an episode.
 A step that finds the environment lost sends the episode back to the seed, which rebuilds it.
 
 An agent that owns its loop has `activate` in place of the model call: it waits for whatever that

@@ -1,6 +1,6 @@
 """All that passes through Temporal: positions, counts and names, and no text of a task or model."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator, model_validator
 
@@ -15,12 +15,6 @@ CALL_WORKFLOW = "Call"
 DISPATCH = "dispatch"
 MACHINE_QUEUE = "perdure-machine-"
 """Begins the name of the queue that all workers on one machine serve."""
-
-
-def closing_due(step: StepName, due: StepName | None) -> bool:
-    """Whether the closing step `step` is still ahead of an episode that has reached `due`."""
-    order = get_args(StepName)
-    return due is not None and order.index(due) <= order.index(step)
 
 
 class Input(Value):
@@ -120,6 +114,8 @@ class Start(Input):
     progress: Progress
     local: bool = False
     paused: bool = False
+    taken_over: bool = False
+    """An earlier workflow may have been in the middle of the first step."""
     agent_beside: bool = False
     """Whether the agent is to be opened where the environment is."""
 

@@ -6,8 +6,7 @@ from typing import Literal
 
 from temporalio.common import Priority, RetryPolicy
 
-from perdure.core.types import StepName
-from perdure.journal.record import AGENT_STEPS
+from perdure.core.types import AGENT_STEPS, StepName
 from perdure.recipe.schema import Limits
 from perdure.workflows.messages import Budget, Progress
 

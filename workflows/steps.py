@@ -8,9 +8,11 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
+    from perdure.core.errors import FaultKind
     from perdure.core.types import Failure, StepName
+    from perdure.journal.lifecycle import closing_due
     from perdure.workflows import attributes
-    from perdure.workflows.messages import Progress, Start, Step, closing_due
+    from perdure.workflows.messages import Progress, RetryCounts, Start, Step
     from perdure.workflows.policies import POLICIES, budget
     from perdure.workflows.scheduler import Scheduler, cancelled, cause_of
     from perdure.workflows.timeline import ending
@@ -43,7 +45,7 @@ class Steps:
         if cancelled():
             raise asyncio.CancelledError
         if workflow.info().get_current_history_length() > MAX_HISTORY:
-            update = {"progress": self._progress, "paused": False}
+            update = {"progress": self._progress, "paused": False, "taken_over": False}
             workflow.continue_as_new(self._start.model_copy(update=update))
         await self._run(step)
 
@@ -59,9 +61,9 @@ class Steps:
         if isinstance(cause, ApplicationError) and cause.details:
             self._failure = Failure.model_validate(cause.details[0])
         elif cancelled() or is_cancelled_exception(error):
-            self._failure = Failure(step=step, kind="cancelled", cause="It was cancelled.")
+            self._failure = Failure(step=step, kind=FaultKind.CANCELLED, cause="It was cancelled.")
         else:
-            self._failure = Failure(step=step, kind="internal_error", cause=str(cause))
+            self._failure = Failure(step=step, kind=FaultKind.INTERNAL_ERROR, cause=str(cause))
 
     def conclude(self) -> Progress:
         """Label the workflow with the outcome on record, and give it the matching status."""
@@ -73,7 +75,7 @@ class Steps:
         if end.reward is not None and not end.masked:
             labels.append(attributes.REWARD.value_set(end.reward))
         workflow.upsert_search_attributes(labels)
-        if end.failure and end.failure.kind == "cancelled" and cancelled():
+        if end.failure and end.failure.kind == FaultKind.CANCELLED and cancelled():
             raise asyncio.CancelledError
         if end.failure:
             raise ApplicationError(end.failure.cause, type=end.failure.kind, non_retryable=True)
@@ -91,6 +93,7 @@ class Steps:
             budget=budget(name, start.limits, at),
             tries=POLICIES[name].tries,
             failure=self._failure,
+            setbacks=RetryCounts(unheard=start.taken_over and at is start.progress),
         )
         self._progress = await self._scheduler.run(step, at)
 

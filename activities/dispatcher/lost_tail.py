@@ -1,34 +1,36 @@
 """Going on with an episode whose last records are gone, as after a power cut or a restore."""
 
 from perdure.agents.agent import has_finished
-from perdure.core.errors import LOST, DamagedJournal, Exhausted, Fault
+from perdure.core.errors import DamagedJournal, Exhausted, Fault, FaultKind
 from perdure.core.log import log
 from perdure.environments import recovery
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
+from perdure.journal.lifecycle import next_step
 from perdure.journal.plan import Plan
-from perdure.journal.record import Record
 
 _LOOK_AHEAD = 64
 _NEED_NO_STATE = ("seed", "close_resources", "outcome")
 
 
-async def go_on_from_records(journal: Journal, plan: Plan, episode: Episode) -> Episode:
+async def go_on_from_records(journal: Journal, plan: Plan, episode: EpisodeState) -> EpisodeState:
     """The episode, ready for a new workflow. Raises DamagedJournal if it cannot go on."""
     id, position = episode.id, episode.position
     folder = f"{id.run}/episodes/{id.task}.{id.repeat}"
     # Going on would write where a record from the middle has to be put back.
     for later in range(position + 1, position + _LOOK_AHEAD):
-        if await journal.read(folder, later, Record):
+        if await journal.has_record(id, later):
             journal.check_position(episode, later, "")
     log.warning("the journal has lost this episode's last records; going on", episode=id)
-    if episode.due is None or episode.due in _NEED_NO_STATE:
+    if (due := next_step(episode)) is None or due in _NEED_NO_STATE:
         return episode
     # The lost steps may have changed the environment, or closed it.
-    fault = Fault(LOST, f"The journal has lost the records from {folder}/{position:06} on.")
+    fault = Fault(
+        FaultKind.SESSION_LOST, f"The journal has lost the records from {folder}/{position:06} on."
+    )
     try:
         finished = has_finished(plan, episode)
-        loss = recovery.loss_of(plan, episode, episode.due, fault, sent=True, finished=finished)
+        loss = recovery.loss_of(plan, episode, due, fault, sent=True, finished=finished)
     except Exhausted as forbidden:
         raise DamagedJournal(f"{forbidden} Restore them from a backup.") from None
-    return await journal.append(episode, Record(step=episode.due, lost=loss))
+    return await journal.append(episode, loss)

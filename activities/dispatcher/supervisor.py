@@ -16,19 +16,22 @@ from temporalio.service import RPCError
 from perdure.activities.dispatcher.lost_tail import go_on_from_records
 from perdure.activities.progress import progress_of
 from perdure.activities.rpc import report_wait, unless_gone, will_pass
-from perdure.core.errors import DamagedJournal, PerdureError
+from perdure.core.errors import DamagedJournal, FaultKind, PerdureError
 from perdure.core.log import log
 from perdure.core.text import one_line, redact
 from perdure.core.types import EpisodeId, Failure
-from perdure.journal.envelope import seal, unseal
-from perdure.journal.episode import Episode
+from perdure.journal.envelope import FORMAT, Unreadable, seal, unseal
+from perdure.journal.episode import EpisodeState
 from perdure.journal.inherit import inherit
 from perdure.journal.journal import Journal, retry_io
+from perdure.journal.lifecycle import is_over, next_step
 from perdure.journal.plan import Plan, Row
 from perdure.journal.run import Entry, Result
 from perdure.results.rollout import result_of
 from perdure.workflows import attributes
 from perdure.workflows.messages import EPISODE_WORKFLOW, Progress, Start
+
+_TAKEN_OVER = "A newer Perdure goes on from the journal."
 
 
 def _width(plan: Plan) -> int:
@@ -114,7 +117,7 @@ class EpisodeSupervisor:
     def _details(self) -> str:
         query = quote(f'WorkflowId STARTS_WITH "{call_id(self.id)}"')
         link = f"/namespaces/{quote(self.temporal.namespace)}/workflows?query={query}"
-        calls = f"\n\n[Its model calls]({link})" * self.plan.traits.agent.external
+        calls = f"\n\n[Its model calls]({link})" if self.plan.traits.agent.external else ""
         return f"The transcript: `perdure show {self.id}`{calls}"
 
     @property
@@ -129,10 +132,12 @@ class EpisodeSupervisor:
             await self._handle.cancel()
         said = one_line(redact(f"{type(error).__name__}: {error}"), 1000)
         cause = f"Its result cannot be made. {said}"
-        failure = Failure(step="outcome", kind="internal_error", cause=cause, permanent=True)
-        return result_of(row, Episode(self.id, failure=failure), self.round)
+        failure = Failure(
+            step="outcome", kind=FaultKind.INTERNAL_ERROR, cause=cause, permanent=True
+        )
+        return result_of(row, EpisodeState(self.id, failure=failure), self.round)
 
-    async def _ended_or_damaged(self, row: Row) -> Episode:
+    async def _ended_or_damaged(self, row: Row) -> EpisodeState:
         try:
             return await self._ended(row)
         except DamagedJournal as damage:
@@ -140,22 +145,25 @@ class EpisodeSupervisor:
             with unless_gone():
                 await self._handle.terminate(reason=damage.kind)
             failure = Failure(step="outcome", kind=damage.kind, cause=str(damage), permanent=True)
-            return Episode.unreadable(self.id, failure)
+            return EpisodeState.unreadable(self.id, failure)
 
-    async def _ended(self, row: Row) -> Episode:
+    async def _ended(self, row: Row) -> EpisodeState:
         episode = await inherit(self.journal, row, await self.journal.episode(self.id))
         cut_short: Failure | None = None
         gone_on_from: int | None = None
+        taken_over = False
         while True:
-            if not episode.over(self.round):
-                again = bool(cut_short) or gone_on_from is not None
-                await self._start(episode, cut_short, again=again)
+            if not is_over(episode, self.round):
+                again = bool(cut_short) or gone_on_from is not None or taken_over
+                await self._start(episode, cut_short, again=again, taken_over=taken_over)
             known, error = await self._closed()
             episode = await self.journal.episode(self.id)
-            if episode.over(self.round):
+            if is_over(episode, self.round):
                 return episode
             cause = getattr(error, "cause", None)
-            damaged = isinstance(cause, ApplicationError) and cause.type == DamagedJournal.KIND
+            damaged = (
+                isinstance(cause, ApplicationError) and cause.type == FaultKind.JOURNAL_DAMAGED
+            )
             if damaged or (known and not error):
                 # The workflow has seen records that the journal does not have.
                 if gone_on_from == episode.position:
@@ -165,20 +173,30 @@ class EpisodeSupervisor:
                     )
                 episode = await go_on_from_records(self.journal, self.plan, episode)
                 gone_on_from = episode.position
+            elif isinstance(error, TerminatedError) and error.message == _TAKEN_OVER:
+                taken_over = True
             # Temporal has forgotten the workflow, or else it was stopped before it could close.
             elif error:
-                kind = "terminated" if isinstance(error, TerminatedError) else "workflow_failed"
+                kind = (
+                    FaultKind.TERMINATED
+                    if isinstance(error, TerminatedError)
+                    else FaultKind.WORKFLOW_FAILED
+                )
                 said = f"Its workflow was stopped in Temporal: {cause or error}"
-                cut_short = Failure(step=episode.due or "outcome", kind=kind, cause=said)
+                cut_short = Failure(step=next_step(episode) or "outcome", kind=kind, cause=said)
                 # Its last step learns of that at its next heartbeat, and has to stop first.
                 await asyncio.sleep(task_timeout_for(self.plan) * (1 if self._local else 0.5))
                 episode = await self.journal.episode(self.id)
 
-    async def _start(self, episode: Episode, cut_short: Failure | None, *, again: bool) -> None:
+    async def _start(
+        self, episode: EpisodeState, cut_short: Failure | None, *, again: bool, taken_over: bool
+    ) -> None:
         at = progress_of(episode)
         failure = cut_short if episode.ended else at.failure or cut_short
         at = at.model_copy(update={"failure": failure, "round": self.round})
-        start = start_of(self.plan, self.id, at, local=self._local, paused=self.paused)
+        start = start_of(
+            self.plan, self.id, at, local=self._local, paused=self.paused, taken_over=taken_over
+        )
         reuse = WorkflowIDReusePolicy
         labels = [(attributes.RUN, self.id.run), (attributes.OUTCOME, "running")]
         joined = True
@@ -195,13 +213,24 @@ class EpisodeSupervisor:
                     [SearchAttributePair(*kv) for kv in labels]
                 ),
                 static_summary=f"task {self.id.task} · repeat {self.id.repeat}",
+                memo={"format": FORMAT},
                 static_details=self._details,
                 # It saves a hand-off, but would put all episodes on the dispatcher's own worker.
                 request_eager_start=start.queues.private,
             )
             joined = False
+        if joined:
+            await self._end_if_older()
         if joined or self.cancelled or self.paused != start.paused:
             await self.signal()
+
+    async def _end_if_older(self) -> None:
+        """No code is kept for an older format's workflow. A new one goes on from the records."""
+        with unless_gone():
+            about = await self._handle.describe()
+            if not about.close_time and await about.memo_value("format", 1) < FORMAT:
+                old = self.temporal.get_workflow_handle(about.id, run_id=about.run_id)
+                await old.terminate(reason=_TAKEN_OVER)
 
     async def _closed(self) -> tuple[bool, BaseException | None]:
         """Whether Temporal knows the workflow, and what it failed with."""
@@ -225,6 +254,6 @@ def _loggable(result: Result) -> Result:
     """Raises if the run's log could not take the result, or could not be read afterwards."""
     try:
         unseal(seal(Entry(ended=[result])).data, Entry, "It")
-    except DamagedJournal:
+    except Unreadable:
         raise ValueError("it holds a value that the run's log cannot") from None
     return result

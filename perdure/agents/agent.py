@@ -1,37 +1,21 @@
 """The seam between an episode's steps and its agent."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import ClassVar
 
 from perdure.core.connections import Connections
-from perdure.core.errors import Permanent
+from perdure.core.errors import FaultKind, Permanent
 from perdure.core.plugins import Plugin
 from perdure.core.reply import Reply
 from perdure.core.traits import AgentTraits
 from perdure.core.types import Json, ToolCall
 from perdure.environments.backend import EnvironmentBackend, ToolResult
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan, Prompt
+from perdure.journal.record import AgentAction
 from perdure.models.finish import OVERFLOW
 from perdure.recipe.schema import Pool, Recipe
 from perdure.sandboxes.spec import SandboxSpec
-
-
-@dataclass(frozen=True)
-class AgentAction:
-    """What the agent makes of its task, a reply or a tool's result. Each field is a record's."""
-
-    items: tuple[Json, ...] = ()
-    calls: tuple[ToolCall, ...] = ()
-    termination: str | None = None
-    """Set when the turn is over, once any calls have run."""
-    agent: Json | None = None
-    """Its new state, if that changed."""
-    drop_calls: bool = False
-    prompt: tuple[Json, ...] = ()
-    tools: tuple[Json, ...] | None = None
-    """On opening: what it puts in place of the row's prompt and the environment's tools."""
 
 
 class AgentPlugin(Plugin):
@@ -44,11 +28,11 @@ class AgentPlugin(Plugin):
         self.recipe, self.prompt, self.max_turns = recipe, prompt, recipe.agent.max_turns
         self.options = recipe.agent.options(self.Options)
 
-    async def open(self, episode: Episode) -> AgentAction:
+    async def open(self, episode: EpisodeState) -> AgentAction:
         """Begin. After a retry or a rebuild this is called again, with the episode as it was."""
         return AgentAction()
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
         """Turn a tool's result into the items that the model is to see."""
         ending = result.ending
         return AgentAction(result.items(call), termination=ending, drop_calls=bool(ending))
@@ -57,10 +41,15 @@ class AgentPlugin(Plugin):
         """Say whether the call is the agent's answer, after which it gets no second sample."""
         return False
 
+    def turns_taken(self, episode: EpisodeState) -> int:
+        """Count what `agent.max_turns` limits."""
+        return episode.transcript.turns
+
     def for_stepwise(self) -> "AgentPlugin":
         """Give the agent to use if the environment turns out to judge each reply itself."""
         raise Permanent(
-            "agent_refused", "This environment judges each reply itself. Use the agent simple."
+            FaultKind.AGENT_REFUSED,
+            "This environment judges each reply itself. Use the agent simple.",
         )
 
     def load_prompt(self) -> tuple[str, Json] | None:
@@ -82,16 +71,21 @@ class StepAgent(AgentPlugin):
 
     keeps_history: ClassVar[bool] = True
     """Whether each request extends the last, so that a server which drops messages is noticed."""
+    takes_replies_as_they_are: ClassVar[bool] = False
+    """Whether `read` only does what the reply itself says, and so can share the reply's record.
+
+    Otherwise the reply is stored first, and no fault in `read` can cost a second model call.
+    """
 
     @abstractmethod
-    def request(self, row: Json, episode: Episode) -> Json:
+    def request(self, row: Json, episode: EpisodeState) -> Json:
         """Give the next model request, in the Responses API's terms."""
 
     @abstractmethod
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+    def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         """Decide what follows a reply: the tool calls to run, or the end."""
 
-    def shorten(self, episode: Episode) -> AgentAction:
+    def shorten(self, episode: EpisodeState) -> AgentAction:
         """Deal with a request that did not fit the model's context. By default, that is the end."""
         return AgentAction(termination=OVERFLOW)
 
@@ -101,8 +95,8 @@ def agent_of(recipe: Recipe, prompt: Prompt | None = None) -> AgentPlugin:
     return agent
 
 
-def has_finished(plan: Plan, episode: Episode) -> bool:
+def has_finished(plan: Plan, episode: EpisodeState) -> bool:
     """Say whether the agent has given its answer, even if the call that says so has yet to run."""
-    if episode.termination or not episode.pending:
-        return bool(episode.termination)
-    return any(map(agent_of(plan.recipe, plan.prompt).hands_in, episode.pending))
+    if episode.agent.termination or not episode.transcript.pending:
+        return bool(episode.agent.termination)
+    return any(map(agent_of(plan.recipe, plan.prompt).hands_in, episode.transcript.pending))

@@ -11,23 +11,16 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from perdure.agents.external import (
-    AGENT_LOST,
-    NOT_STARTED,
-    Access,
-    Exit,
-    ExternalAgent,
-    request_for,
-)
+from perdure.agents.external import Access, Exit, ExternalAgent, Started, request_for
 from perdure.core.connections import Connections
-from perdure.core.errors import BadInput, Permanent, Transient
+from perdure.core.errors import BadInput, FaultKind, Permanent, Transient
 from perdure.core.items import text_of
 from perdure.core.registry import short_name
 from perdure.core.text import ending_of
 from perdure.core.traits import AgentTraits
 from perdure.core.types import Json
 from perdure.environments.backend import EnvironmentBackend, Session
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan
 from perdure.recipe.rows import PARAMS, prompt_of
 from perdure.recipe.schema import Pool, Recipe
@@ -72,17 +65,19 @@ class CommandAgent(ExternalAgent):
         self.traits = AgentTraits(external=True, beside_environment=beside)
 
     def process(
-        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+        self, plan: Plan, episode: EpisodeState, session: Session, backend: EnvironmentBackend
     ) -> "_Program":
         workspace = None if self.options.host else backend.workspace(session)
         return _Program(self, session, workspace, _folder(plan, episode))
 
-    async def release(self, plan: Plan, episode: Episode) -> None:
+    async def release(self, plan: Plan, episode: EpisodeState) -> None:
         if not self.options.host:
             return
         folder = _folder(plan, episode)
-        if episode.agent.get("machine") not in (None, this_machine()):
-            raise Permanent("wrong_worker", f"the agent's folder {folder.id} is on another machine")
+        if (opened := episode.agent.external) and opened.machine not in (None, this_machine()):
+            raise Permanent(
+                FaultKind.WRONG_WORKER, f"the agent's folder {folder.id} is on another machine"
+            )
         await host.remove(folder)
 
     def check(self, backend: EnvironmentBackend) -> None:
@@ -119,7 +114,7 @@ class CommandAgent(ExternalAgent):
         return {name: filled(text, f"agent.env.{name}") for name, text in self.options.env.items()}
 
 
-def _folder(plan: Plan, episode: Episode) -> Sandbox:
+def _folder(plan: Plan, episode: EpisodeState) -> Sandbox:
     return host.sandbox(plan.secret(episode.id, "folder"))
 
 
@@ -141,7 +136,7 @@ class _Program:
             return await self._workspace.provider.socket(self._box.id)
         return socket.socket()
 
-    async def open(self, access: Access) -> Json:
+    async def open(self, access: Access) -> Started:
         self._agent.variables()  # A worker that lacks one leaves the agent to another.
         if not self._workspace:
             await host.remove(self._box)
@@ -153,11 +148,15 @@ class _Program:
         folder = shlex.quote(self._files)
         script = f"mkdir -p {folder}; tar -C {folder} -xmf -"
         await self._box.must("write the task's file", script, archives.pack(files))
-        return {"hands_on": True} if self._workspace else {"machine": this_machine()}
+        return (
+            Started(unrecorded_effects=True) if self._workspace else Started(machine=this_machine())
+        )
 
     async def reattach(self) -> None:
         if (await self._box.run(f"[ -e {shlex.quote(self._files)} ]")).status:
-            raise Transient(AGENT_LOST, "The agent is on another machine, or its folder is gone.")
+            raise Transient(
+                FaultKind.AGENT_LOST, "The agent is on another machine, or its folder is gone."
+            )
 
     async def run(self, access: Access) -> Exit:
         command, name = self._command(self._variables(access)), self._spec.command[0]
@@ -166,7 +165,7 @@ class _Program:
             result = await commands.run_once(self._box, command)
         except Wrecked as why:
             if not self._workspace:
-                raise Transient(AGENT_LOST, f"Its folder cannot be used: {why}") from None
+                raise Transient(FaultKind.AGENT_LOST, f"Its folder cannot be used: {why}") from None
             return Exit(f"Its sandbox can no longer run commands: {why}", "sandbox_wrecked")
         status, output = result.status, ending_of(self._hidden(result.output), 1000)
         said = (
@@ -174,7 +173,8 @@ class _Program:
         )
         where = "in the task's image" if self._workspace else "on the worker's machine"
         missing = Permanent(
-            NOT_STARTED, f"{said} It made no call. See that agent.command runs {where}."
+            FaultKind.AGENT_NOT_STARTED,
+            f"{said} It made no call. See that agent.command runs {where}.",
         )
         return Exit(
             said,
@@ -182,7 +182,7 @@ class _Program:
             failed=status != 0,
             killed=status in _KILLED,
             fault=missing if status else None,
-            state={"exit_status": status},
+            status=status,
         )
 
     async def stop(self, *, services: bool) -> None:

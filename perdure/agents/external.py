@@ -2,27 +2,26 @@
 
 import socket
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple, Protocol, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from perdure.agents.agent import AgentAction, AgentPlugin
+from perdure.agents.agent import AgentPlugin
+from perdure.core import plugins
 from perdure.core.errors import Fault
-from perdure.core.plugins import MAY_CHANGE, Options
+from perdure.core.plugins import MAY_CHANGE
 from perdure.core.types import Json, ToolCall
 from perdure.core.urls import check_address, check_gateway_url
 from perdure.environments.backend import EnvironmentBackend, Session, ToolResult
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan
+from perdure.journal.record import AgentAction
 from perdure.recipe.rows import params_of, prompt_of
 from perdure.recipe.values import as_word
 
 Address = Annotated[str, BeforeValidator(as_word), AfterValidator(check_address)]
 GatewayUrl = Annotated[str, AfterValidator(check_gateway_url)]
-AGENT_LOST = "agent_lost"
-NOT_STARTED = "agent_not_started"
-"""An error exit is this failure if the agent never asked for anything."""
 
 
 class Access(NamedTuple):
@@ -30,6 +29,12 @@ class Access(NamedTuple):
 
     url: str
     token: str
+
+
+class Started(NamedTuple):
+    state: Json | None = None
+    unrecorded_effects: bool = False
+    machine: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,10 @@ class Exit:
     killed: bool = False
     fault: Fault | None = None
     """What its failure is, if the gateway was not the cause and nor was the agent's own choice."""
-    state: Json = field(default_factory=dict)
+    status: int | None = None
+    response: Json | None = None
+    """The agent may give its own account of all that it did, which the verifier then gets."""
+    state: Json | None = None
 
 
 class AgentProcess(Protocol):
@@ -49,11 +57,11 @@ class AgentProcess(Protocol):
     async def socket(self) -> socket.socket:
         """A new one, whose loopback is the agent's."""
 
-    async def open(self, access: Access) -> Json:
-        """Its state. With `hands_on`, it changes the environment by other ways than tools."""
+    async def open(self, access: Access) -> Started:
+        """Make all ready for the agent to run."""
 
     async def reattach(self) -> None:
-        """In a worker that did not open it. Raises AGENT_LOST unless its turn can go on."""
+        """In a worker that did not open it. Raises `agent_lost` unless its turn can go on."""
 
     async def run(self, access: Access) -> Exit:
         """Begin its turn unless it has begun, and wait for the end."""
@@ -61,13 +69,13 @@ class AgentProcess(Protocol):
     async def stop(self, *, services: bool) -> None: ...
 
     async def collect_logs(self) -> tuple[Json, bytes | None]:
-        """Once it has stopped: more state, and an archive of logs."""
+        """Once it has stopped, give more fields for the row and an archive of logs."""
 
 
 class ExternalAgent(AgentPlugin):
     """An agent that owns its loop, and calls the gateway for the model and the tools."""
 
-    class Options(Options):
+    class Options(plugins.Options):
         gateway: Annotated[Address | None, MAY_CHANGE] = None
         gateway_url: Annotated[GatewayUrl | None, MAY_CHANGE] = None
 
@@ -88,16 +96,15 @@ class ExternalAgent(AgentPlugin):
 
     @abstractmethod
     def process(
-        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+        self, plan: Plan, episode: EpisodeState, session: Session, backend: EnvironmentBackend
     ) -> AgentProcess:
         """Give a handle on the episode's agent, whether or not that has been started."""
 
-    async def release(self, plan: Plan, episode: Episode) -> None:
+    async def release(self, plan: Plan, episode: EpisodeState) -> None:
         """Remove all that the agent has left on the worker's machine."""
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
-        state = episode.agent | {"invalid": len(episode.items)} if result.invalid else None
-        return AgentAction(result.items(call), termination=result.ending, agent=state)
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
+        return AgentAction(result.items(call), termination=result.ending)
 
 
 def request_for(session: Session) -> Json:

@@ -2,15 +2,16 @@
 
 import json
 
-from perdure.agents.agent import AgentAction, StepAgent
-from perdure.core.plugins import Options
+from perdure.agents.agent import StepAgent
+from perdure.core import plugins
 from perdure.core.reply import Reply
 from perdure.core.types import Json, ToolCall
 from perdure.environments.backend import ToolResult
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
+from perdure.journal.record import AgentAction
+from perdure.models.answer import forces_a_call
 from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW
 from perdure.models.request import extra_body
-from perdure.models.wire import forces_a_call
 from perdure.recipe.rows import params_of, prompt_of
 from perdure.recipe.values import Count
 
@@ -20,28 +21,37 @@ STEPWISE_TURNS = 10
 class SimpleAgent(StepAgent):
     """Its state is the last turn that held a valid tool call."""
 
-    class Options(Options):
+    class Options(plugins.Options):
         max_invalid_turns: Count | None = 10
         execute_tools: bool = True
 
     options: Options
+    takes_replies_as_they_are = True
 
     def for_stepwise(self) -> "StepwiseAgent":
         return StepwiseAgent(self.recipe, self.prompt)
 
-    async def open(self, episode: Episode) -> AgentAction:
-        return AgentAction(agent=episode.agent or {"valid_turn": 0})
+    async def open(self, episode: EpisodeState) -> AgentAction:
+        return AgentAction(state=episode.agent.state or {"valid_turn": 0})
 
-    def request(self, row: Json, episode: Episode) -> Json:
+    def request(self, row: Json, episode: EpisodeState) -> Json:
         request = params_of(row)
         choice = (extra_body(self.recipe.model, request) | request).get("tool_choice")
         # This loop ends on a reply with no call, which a call that is always forced rules out.
-        if episode.turns and not episode.stepwise and forces_a_call(choice):
+        if episode.transcript.turns and not episode.environment.stepwise and forces_a_call(choice):
             request["tool_choice"] = "auto"
-        request["input"] = [*prompt_of(row), *episode.observation, *episode.history()]
-        return request | {"tools": list(episode.tools)} if episode.tools else request
+        request["input"] = [
+            *prompt_of(row),
+            *episode.transcript.observation,
+            *episode.transcript.history(),
+        ]
+        return (
+            request | {"tools": list(episode.transcript.tools)}
+            if episode.transcript.tools
+            else request
+        )
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+    def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         kinds = {item["type"] for item in items}
         calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
         if kinds == {"reasoning"} and reply.ending in (None, CUT_OFF):
@@ -54,16 +64,16 @@ class SimpleAgent(StepAgent):
             )
         if not self.options.execute_tools:
             return AgentAction(items, termination="unexecuted_tool_calls")
-        last_turn = episode.turns + 1 == self.max_turns
+        last_turn = episode.transcript.turns + 1 == self.max_turns
         return AgentAction(items, calls, "max_turns" if last_turn else None)
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
         if result.ending:
             return AgentAction(result.items(call), termination=result.ending, drop_calls=True)
         if not result.invalid:
-            return AgentAction(result.items(call), agent={"valid_turn": episode.turns})
-        wasted = episode.turns - episode.agent["valid_turn"]
-        give_up = wasted == self.options.max_invalid_turns and len(episode.pending) == 1
+            return AgentAction(result.items(call), state={"valid_turn": episode.transcript.turns})
+        wasted = episode.transcript.turns - episode.agent.state["valid_turn"]
+        give_up = wasted == self.options.max_invalid_turns and len(episode.transcript.pending) == 1
         return AgentAction(
             result.items(call), termination="invalid_tool_calls" if give_up else None
         )
@@ -72,16 +82,16 @@ class SimpleAgent(StepAgent):
 class StepwiseAgent(SimpleAgent):
     """As in Gym's gymnasium_agent, each reply is one call, and the environment ends the episode."""
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+    def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         cut_call = reply.details["incomplete_details"] and any(
             i["type"] == "function_call" for i in items
         )
         if cut_call or reply.ending in (FILTERED, OVERFLOW):
             return AgentAction(items, termination=reply.ending)
-        turn, whole = episode.turns + 1, json.dumps(reply.details | {"output": items})
+        turn, whole = episode.transcript.turns + 1, json.dumps(reply.details | {"output": items})
         step = ToolCall(call_id=f"step_{turn}", name="step", arguments=whole)
         last_turn = turn >= (self.max_turns or STEPWISE_TURNS)
         return AgentAction(items, (step,), "max_turns" if last_turn else None)
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
         return AgentAction(result.items(call), termination=result.ending)

@@ -10,10 +10,10 @@ from perdure.cli.progress import progress
 from perdure.cli.summary import summary_lines
 from perdure.cli.terminal import say
 from perdure.client.runtime import Runtime
-from perdure.core.errors import PerdureError, Unavailable
+from perdure.core.errors import FaultKind, PerdureError, Unavailable
 from perdure.core.text import count
 from perdure.environments.backend import backend_of
-from perdure.journal.run import NEVER_WORKED, RunState
+from perdure.journal.run import RunState
 from perdure.results.output_files import FAILURES, ROLLOUTS, OutputFiles
 from perdure.workflows import attributes
 
@@ -109,7 +109,7 @@ def _advice(state: RunState, folder: Folder) -> list[str]:
     if not state.over:
         elsewhere = [f"The run goes on with its workers, until: perdure cancel {path}"]
         return ["", *([] if state.plan.queues.private else elsewhere)]
-    if state.suspect and state.suspect.kind == NEVER_WORKED:
+    if state.suspect and state.suspect.kind == FaultKind.TOOL_NEVER_WORKED:
         return ["", f"Halted. {state.suspect.cause}"]
     if state.suspect:
         return [

@@ -8,6 +8,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.supervisor import call_id, workflow_id
 from perdure.activities.rpc import report_wait, unless_gone, will_pass
+from perdure.agents.gateway.calls import TOOL
 from perdure.agents.gateway.recorded import all_calls
 from perdure.core.errors import PerdureError
 from perdure.core.types import EpisodeId
@@ -45,7 +46,7 @@ async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
     for slot, round in list((await journal.refresh(state)).running.items()):
         id = EpisodeId(state.plan.run, *slot)
         if state.plan.traits.agent.external:
-            calls = [c for c in await all_calls(journal, id) if c.api != "tool" and not c.answered]
+            calls = [c for c in await all_calls(journal, id) if c.api != TOOL and not c.answered]
             workflows += [call_id(id, call.source) for call in calls]
         else:
             workflows.append(workflow_id(id, round))

@@ -19,11 +19,12 @@ from perdure.client.local_workers import LocalWorkers
 from perdure.client.revisions import first_plan, next_plan, store_plan
 from perdure.client.track_record import TrackRecord
 from perdure.client.validate import Draft
-from perdure.core.errors import BadInput, DamagedJournal, PerdureError
+from perdure.core.errors import BadInput, DamagedJournal, FaultKind, PerdureError
 from perdure.core.log import log
 from perdure.core.types import EpisodeId, Outcome
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal, UnknownRun, retry_io
+from perdure.journal.lifecycle import is_over
 from perdure.journal.plan import Plan, Queues
 from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
@@ -161,16 +162,16 @@ class Runtime:
 
     async def _outcome(self, plan: Plan, result: Result) -> Outcome:
         id = EpisodeId(plan.run, *result.slot)
-        if result.failure and result.failure.kind == DamagedJournal.KIND:
-            episode = Episode.unreadable(id, result.failure)
-        elif not (episode := await self.journal.episode(id)).over(result.round):
+        if result.failure and result.failure.kind == FaultKind.JOURNAL_DAMAGED:
+            episode = EpisodeState.unreadable(id, result.failure)
+        elif not is_over(episode := await self.journal.episode(id), result.round):
             self.journal.check_position(episode, episode.position + 1, "")
         row = await self.journal.row(plan, id.task)
         try:
             return outcome_of(plan, row, replace(episode, failure=result.failure))
         except Exception as error:
             if result.failure:
-                return outcome_of(plan, row, Episode(id, failure=result.failure))
+                return outcome_of(plan, row, EpisodeState(id, failure=result.failure))
             # Like a record that cannot be read, this must cost one row and not all that follow.
             raise DamagedJournal(f"The records of {id} make no row: {error!r}") from error
 

@@ -12,6 +12,7 @@ from temporalio.client import Client, WorkflowHandle
 from perdure.activities.causes import spelt_out
 from perdure.activities.dispatcher.supervisor import workflow_id
 from perdure.activities.rpc import unless_gone
+from perdure.core.errors import FaultKind
 from perdure.core.types import EpisodeId
 from perdure.journal.files import Files
 from perdure.journal.run import RunState
@@ -19,7 +20,13 @@ from perdure.journal.run import RunState
 MOST, _OLDEST = 500, 20
 """Episodes are asked about one at a time, so only so many are: the oldest, and some of all."""
 _QUEUED_LONG = 3
-_OUTAGES = ("model_down", "model_busy", "environment_down", "wrong_worker", "journal_unavailable")
+_OUTAGES = (
+    FaultKind.MODEL_DOWN,
+    FaultKind.MODEL_BUSY,
+    FaultKind.ENVIRONMENT_DOWN,
+    FaultKind.WRONG_WORKER,
+    FaultKind.JOURNAL_UNAVAILABLE,
+)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from perdure.core.types import Json
 from perdure.environments.backend import EnvironmentBackend, backend_of
 from perdure.journal.plan import Origin, Prompt, needs_model
 from perdure.journal.snapshot import Snapshot
-from perdure.models.request import APIS
+from perdure.models.api import ModelRequest, api_of
 from perdure.recipe import secrets
 from perdure.recipe.dataset import DatasetFormat, TaskSource
 from perdure.recipe.json_rows import read_rows
@@ -123,5 +123,5 @@ def _row(backend: EnvironmentBackend, keys_in: Callable[[Json], list[str]], give
             "Take it out of the row, or unset the variable if it is no secret"
         )
     backend.check_row(row)
-    APIS[backend.recipe.model.api].encode(params_of(row) | {"input": prompt_of(row)}, None)
+    api_of(backend.recipe.model).encode(ModelRequest(params_of(row) | {"input": prompt_of(row)}))
     return row

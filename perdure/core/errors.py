@@ -2,9 +2,65 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING
 
-LOST = "session_lost"
-"""The kind of fault in which an environment's state is gone, through no fault of the step."""
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class FaultKind(StrEnum):
+    """The kinds of fault that Perdure itself raises or acts on. A plug-in may name others."""
+
+    SESSION_LOST = auto()
+    """The environment's state is gone, through no fault of the step."""
+    WORKER_LOST = auto()
+    WRONG_WORKER = auto()
+    JOURNAL_UNAVAILABLE = auto()
+    JOURNAL_DAMAGED = auto()
+    INTERNAL_ERROR = auto()
+    PLUGIN_ERROR = auto()
+    CANCELLED = auto()
+    TERMINATED = auto()
+    WORKFLOW_FAILED = auto()
+    EPISODE_TIME_LIMIT = auto()
+    CLEANUP_TIME_LIMIT = auto()
+    SEED_TIMEOUT = auto()
+    OPEN_AGENT_TIMEOUT = auto()
+    MODEL_TIMEOUT = auto()
+    TOOL_TIMEOUT = auto()
+    VERIFY_TIMEOUT = auto()
+    NO_PROMPT = auto()
+    BAD_REQUEST = auto()
+    MODEL_DOWN = auto()
+    MODEL_BUSY = auto()
+    MODEL_ERROR = auto()
+    MODEL_BAD_REPLY = auto()
+    MODEL_REJECTED = auto()
+    MODEL_REFUSED = auto()
+    """Every episode would meet this one, as with a wrong key."""
+    MODEL_FORBIDDEN = auto()
+    MODEL_IGNORED_REQUEST = auto()
+    AGENT_REFUSED = auto()
+    AGENT_NOT_STARTED = auto()
+    """The agent's program ended with an error before it had asked for anything."""
+    AGENT_LOST = auto()
+    GATEWAY_MOVED = auto()
+    GATEWAY_UNREACHABLE = auto()
+    ENVIRONMENT_DOWN = auto()
+    ENVIRONMENT_ERROR = auto()
+    ENVIRONMENT_REJECTED = auto()
+    NOT_RESTORED = auto()
+    TOOL_NOT_GRANTED = auto()
+    TOOL_NEVER_WORKED = auto()
+    VERIFIER_ERROR = auto()
+    JUDGE_FAILED = auto()
+    SANDBOX_ERROR = auto()
+    SANDBOX_REJECTED = auto()
+    SANDBOX_UNHEALTHY = auto()
+    SANDBOX_PROVIDER_DOWN = auto()
+    NO_CONTAINER_ENGINE = auto()
+    IMAGE_BUILD_FAILED = auto()
 
 
 class PerdureError(Exception):
@@ -33,7 +89,7 @@ class Fault(PerdureError):
 
     def __init__(self, kind: str, cause: str, *, retry_after: float | None = None) -> None:
         super().__init__(cause)
-        self.kind = kind
+        self.kind = str(kind)
         self.retry_after = retry_after
 
 
@@ -60,14 +116,20 @@ class Permanent(Fault):
 class DamagedJournal(Permanent):
     """A stored record is missing, or is not what was written."""
 
-    KIND = "journal_damaged"
-
     def __init__(self, cause: str) -> None:
-        super().__init__(self.KIND, cause)
+        super().__init__(FaultKind.JOURNAL_DAMAGED, cause)
 
 
 class MissingRecord(DamagedJournal):
     """Temporal knows of a record that this journal lacks."""
+
+
+def invalid_field(invalid: "ValidationError", *inside: str) -> str:
+    """Say which field is the first to be wrong, and how."""
+    error = invalid.errors()[0]
+    place = ".".join(map(str, (*inside, *error["loc"])))
+    problem = error["msg"].removeprefix("Value error, ")
+    return f"{place}: {problem}" if place else problem
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -12,9 +12,9 @@ from importlib import metadata
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from perdure.core.errors import BadInput, Unavailable, suggest
+from perdure.core.errors import BadInput, FaultKind, Unavailable, suggest
 from perdure.core.importing import digest_of, import_user_code
-from perdure.core.plugins import Plugin, missing_method
+from perdure.core.plugins import Plugin, missing_member
 from perdure.core.tracebacks import describe
 
 
@@ -43,8 +43,8 @@ class Seam:
         if name in self.shipped:
             return Loaded(self._shipped(name), None)
         cls: Any = self._imported(name) if ":" in name else self._installed(name)
-        if method := missing_method(cls):
-            raise BadInput(f"The {self.noun} {short_name(name)} needs the method `{method}`.")
+        if method := missing_member(cls):
+            raise BadInput(f"The {self.noun} {short_name(name)} needs {method}.")
         self._trusted[short_name(name), digest_of(cls)] = cls
         return Loaded(cls, digest_of(cls))
 
@@ -55,7 +55,9 @@ class Seam:
             try:
                 loaded = self.load(name)
             except BadInput as error:
-                raise Unavailable("wrong_worker", f"This worker lacks {name}. {error}") from None
+                raise Unavailable(
+                    FaultKind.WRONG_WORKER, f"This worker lacks {name}. {error}"
+                ) from None
             if loaded.digest is None:
                 return loaded.cls
         if found := self._trusted.get((short, digest)):
@@ -63,7 +65,11 @@ class Seam:
         known = any(short == other for other, _ in self._trusted)
         problem = f"This worker {'has other code for' if known else 'did not import'} {short}."
         cure = f"Start one with --import {source}" if source else "Install the run's version."
-        raise Unavailable("wrong_worker", f"{problem} {cure}")
+        raise Unavailable(FaultKind.WRONG_WORKER, f"{problem} {cure}")
+
+    def known(self) -> list[type[Any]]:
+        """List the shipped classes, and those that this process has loaded."""
+        return [*map(self._shipped, self.shipped), *self._trusted.values()]
 
     def plugin_for(self, cls: type[Any]) -> type[Any]:
         """Give the class itself, or the adapter if it needs one."""
@@ -130,7 +136,7 @@ def import_plugins(source: str) -> None:
         (seam, name)
         for seam in SEAMS
         for name in seam.classes_in(namespace)
-        if not missing_method(namespace[name])
+        if not missing_member(namespace[name])
     ]
     if not found:
         raise BadInput(
@@ -186,6 +192,12 @@ SANDBOX_PROVIDERS = Seam(
         "opensandbox": "sandboxes.opensandbox:OpenSandbox",
     },
 )
+MODEL_APIS = Seam(
+    "model API",
+    "perdure.model_apis",
+    bases={"perdure.ModelApi": "models.api:ModelApi"},
+    shipped={"chat": "models.chat:ChatCompletions", "responses": "models.responses:Responses"},
+)
 DATASET_FORMATS = Seam(
     "dataset format",
     "perdure.datasets",
@@ -196,4 +208,4 @@ DATASET_FORMATS = Seam(
         "osworld": "integrations.osworld.dataset:DesktopTasks",
     },
 )
-SEAMS = (AGENTS, ENVIRONMENTS, SANDBOX_PROVIDERS, DATASET_FORMATS)
+SEAMS = (AGENTS, ENVIRONMENTS, SANDBOX_PROVIDERS, MODEL_APIS, DATASET_FORMATS)

@@ -1,7 +1,6 @@
 """Text from users and models, made safe to store and to show."""
 
 import json
-import os
 import re
 from typing import Any
 
@@ -74,10 +73,6 @@ def ending_of(text: str, width: int) -> str:
 
 def one_line(text: str, width: int) -> str:
     return shorten(printable(" ".join(text[: width * 4].split())), width)
-
-
-def api_key() -> str:
-    return os.environ.get("OPENAI_API_KEY", "").strip()
 
 
 def redact(text: str) -> str:

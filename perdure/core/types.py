@@ -25,7 +25,10 @@ StepName: TypeAlias = Literal[
     "close_resources",
     "outcome",
 ]
-"""In their order. Each is also the name of its activity."""
+"""These are in their order. Each is also the name of its activity."""
+AGENT_STEPS = ("activate", "model", "tool")
+"""These steps count against the agent's own time."""
+CLOSING_STEPS = ("close_agent", "close_resources", "outcome")
 
 
 class Value(BaseModel):

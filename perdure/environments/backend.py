@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import ClassVar, TypeAlias
 
 from perdure.core.connections import Connections
-from perdure.core.errors import LOST, Fault, suggest
+from perdure.core.errors import Fault, FaultKind, suggest
 from perdure.core.plugins import Options, Plugin
 from perdure.core.text import shorten
 from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import EpisodeId, Json, Response, StepName, Task, ToolCall, Verdict
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import Files, digest_of
 from perdure.journal.inputs import row_for_server
 from perdure.journal.journal import Journal
@@ -133,7 +133,7 @@ class EnvironmentBackend(Plugin):
         """Run one tool call. Every attempt at it has the same `session.position`."""
 
     @abstractmethod
-    async def verify(self, session: Session, response: Response) -> Verdict:
+    async def verify(self, session: Session, response: Response) -> float | Verdict:
         """Score the episode."""
 
     async def close(self, session: Session) -> None:
@@ -141,7 +141,7 @@ class EnvironmentBackend(Plugin):
 
     def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
         """Say whether, after this fault, the step may be tried again only in a rebuilt session."""
-        return fault.kind == LOST
+        return fault.kind == FaultKind.SESSION_LOST
 
     def wrecked(self, session: Session) -> ToolResult | None:
         """Give the result of a call that has cost every session its state, if that is an ending."""
@@ -184,12 +184,20 @@ def backend_of(recipe: Recipe, connections: Connections) -> EnvironmentBackend:
 
 
 def session_of(
-    plan: Plan, row: Row, at: Episode, files: Files, maybe_repeat: bool = False
+    plan: Plan, row: Row, at: EpisodeState, files: Files, maybe_repeat: bool = False
 ) -> Session:
     sent = row_for_server(plan, row, at.id.repeat)
     prompt = plan.prompt.fields if plan.prompt else {}
-    rest = at.environment, files, sent, at.observation, maybe_repeat, plan.salt, prompt
-    return Session(at.id, at.position, Task(row.fields), at.tools or (), *rest)
+    rest = (
+        at.environment.state,
+        files,
+        sent,
+        at.transcript.observation,
+        maybe_repeat,
+        plan.salt,
+        prompt,
+    )
+    return Session(at.id, at.position, Task(row.fields), at.transcript.tools or (), *rest)
 
 
 def mistake(session: Session, problem: str, kind: str = "bad_arguments") -> ToolResult:

@@ -7,7 +7,7 @@ import re
 import struct
 import traceback
 
-from perdure.core.errors import Transient
+from perdure.core.errors import FaultKind, Transient
 from perdure.core.text import redact, shorten, well_formed
 
 _ERRORS = (
@@ -29,7 +29,7 @@ class BadValue(Transient):
     """A fault like any other, until the last try shows that it is the call's own."""
 
     def __init__(self, cause: str, error: Exception, arguments: str) -> None:
-        super().__init__("environment_error", cause)
+        super().__init__(FaultKind.ENVIRONMENT_ERROR, cause)
         self.name = type(error).__name__
         self.for_the_model = f"{self.name}: {_discreet(str(error), arguments)}".removesuffix(": ")
 

@@ -1,20 +1,16 @@
 """A user's `Environment` class as resources: rebuilt from its fields for every step."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from pydantic import JsonValue
-from pydantic_core import to_jsonable_python
 
-from perdure.core import strict_json
+from perdure.core import plugins
 from perdure.core.connections import Connections
-from perdure.core.errors import BadInput, Fault, Permanent, ToolError, Transient, suggest
-from perdure.core.plugins import Options
-from perdure.core.text import one_line, parse_json
+from perdure.core.errors import BadInput, Fault, FaultKind, Permanent, ToolError, Transient, suggest
 from perdure.core.tracebacks import describe
 from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import Json, Response, StepName, ToolCall, Verdict
@@ -34,11 +30,12 @@ from perdure.environments.graders.grader import Grader
 from perdure.environments.state import from_json, save
 from perdure.environments.tools import Tool
 from perdure.environments.user_code import as_content, invoke, still_running
+from perdure.environments.verdicts import as_verdict
 from perdure.recipe.schema import Recipe
 
 
 class PythonBackend(EnvironmentBackend):
-    class Options(Options):
+    class Options(plugins.Options):
         fields: dict[str, JsonValue] = {}
 
     options: Options
@@ -66,7 +63,7 @@ class PythonBackend(EnvironmentBackend):
         return False
 
     async def seed(self, session: Session) -> SeedResult:
-        with _faults("environment_error", "seed"):
+        with _faults(FaultKind.ENVIRONMENT_ERROR, "seed"):
             environment = self._restore(session)
             first = await invoke(session.episode, environment.seed, session.task)
             content = None if first is None else as_content(first, "seed")
@@ -78,11 +75,11 @@ class PythonBackend(EnvironmentBackend):
             return refusal
         if call.name not in self._tools:
             raise Permanent(
-                "environment_error",
+                FaultKind.ENVIRONMENT_ERROR,
                 f"The row offers the tool {call.name!r}, but {self._kind.__name__} has no method "
                 f"of that name marked @perdure.tool. {suggest(call.name, self._tools)}",
             )
-        with _faults("environment_error", call.name):
+        with _faults(FaultKind.ENVIRONMENT_ERROR, call.name):
             try:
                 arguments = self._tools[call.name].bind(call.arguments)
             except ValueError as error:
@@ -101,18 +98,18 @@ class PythonBackend(EnvironmentBackend):
             return ToolResult(as_content(result, call.name), save(environment))
 
     async def verify(self, session: Session, response: Response) -> Verdict:
-        with _faults("verifier_error", "verify"):
-            return _as_verdict(
+        with _faults(FaultKind.VERIFIER_ERROR, "verify"):
+            return as_verdict(
                 await invoke(session.episode, self._restore(session).verify, session.task, response)
             )
 
     async def close(self, session: Session) -> None:
         if not self.traits.survives_close:
-            with _faults("environment_error", "close"):
+            with _faults(FaultKind.ENVIRONMENT_ERROR, "close"):
                 await invoke(session.episode, self._restore(session).close)
             if names := still_running(session.episode):
                 raise Permanent(
-                    "environment_error", f"{names[0]}() was cut off, and is still running."
+                    FaultKind.ENVIRONMENT_ERROR, f"{names[0]}() was cut off, and is still running."
                 )
 
     def _restore(self, session: Session) -> Environment:
@@ -138,17 +135,3 @@ def _faults(kind: str, method: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise Transient(kind, f"{method}() raised {describe(error)}") from error
-
-
-def _as_verdict(given: Any) -> Verdict:
-    verdict = given if isinstance(given, Verdict) else Verdict(given)
-    if not hasattr(verdict.reward, "__float__") or not math.isfinite(verdict.reward):
-        raise Permanent(
-            "verifier_error",
-            f"verify() gave the reward {one_line(repr(verdict.reward), 80)}. "
-            "Return a finite number, or a perdure.Verdict that holds one.",
-        )
-    # NumPy's numbers and arrays have tolist().
-    info = to_jsonable_python(dict(verdict.info), fallback=lambda value: value.tolist())
-    stored = parse_json(strict_json.dumps(info))
-    return Verdict(float(verdict.reward), bool(verdict.mask_sample), stored)

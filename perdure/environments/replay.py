@@ -14,7 +14,15 @@ from perdure.environments.backend import EnvironmentBackend, SeedResult, Session
 from perdure.environments.bad_values import BadValue
 from perdure.journal.delta import patched
 from perdure.journal.inherit import since_restart
-from perdure.journal.record import OUT_OF_TIME, Difference, Record
+from perdure.journal.record import (
+    OUT_OF_TIME,
+    AgentRecord,
+    Difference,
+    Record,
+    Seeded,
+    ToolRan,
+    reply_in,
+)
 
 
 class Diverged(Exception):
@@ -35,15 +43,19 @@ async def replay(
     seeded = await backend.seed(replace(session, state={}))
     state = seeded.state
     try:
-        found, turn, pending = _at_the_seed(backend, records[first], seeded), 0, list[ToolCall]()
+        seed = records[first]
+        assert isinstance(seed, Seeded)
+        found, turn, pending = _at_the_seed(backend, seed, seeded), 0, list[ToolCall]()
         for position, record in enumerate(records[first:], first):
             if found and strict:
                 break
-            turn += record.reply is not None
-            pending += record.calls
-            if record.step == "tool" and not record.lost and record.termination != OUT_OF_TIME:
+            if reply_in(record):
+                turn += 1
+            if isinstance(record, AgentRecord):
+                pending += record.action.calls
+            if isinstance(record, ToolRan) and record.action.termination != OUT_OF_TIME:
                 call, step = pending.pop(0), replace(session, position=position, state=state)
-                pending = [] if record.drop_calls else pending
+                pending = [] if record.action.drop_calls else pending
                 if now := await _again(backend, step, call, record):
                     state, found = now.state, found or _at_a_call(turn, call, record, now)
                 else:
@@ -61,7 +73,7 @@ async def replay(
 
 
 async def _again(
-    backend: EnvironmentBackend, session: Session, call: ToolCall, record: Record
+    backend: EnvironmentBackend, session: Session, call: ToolCall, record: ToolRan
 ) -> ToolResult | None:
     """None if the call never came back, or raises what it raised before."""
     if record.cut_off:
@@ -75,7 +87,7 @@ async def _again(
 
 
 def _at_the_seed(
-    backend: EnvironmentBackend, record: Record, seen: SeedResult
+    backend: EnvironmentBackend, record: Seeded, seen: SeedResult
 ) -> Difference | None:
     now = (user_message(seen.content),) if seen.content else ()
     if keys.cut(record.observation) != now:
@@ -93,12 +105,12 @@ def _at_the_seed(
     return None
 
 
-def _at_a_call(turn: int, call: ToolCall, record: Record, seen: ToolResult) -> Difference | None:
-    ended_alike = seen.turn is None or seen.ending == record.termination
-    same = seen.digest(call) == record.result or seen.items(call) == keys.cut(record.items)
+def _at_a_call(turn: int, call: ToolCall, record: ToolRan, seen: ToolResult) -> Difference | None:
+    ended_alike = seen.turn is None or seen.ending == record.action.termination
+    same = seen.digest(call) == record.result or seen.items(call) == keys.cut(record.action.items)
     if ended_alike and same:
         return None
-    was, now = _said(record.items), _said(seen.items(call))
+    was, now = _said(record.action.items), _said(seen.items(call))
     return Difference(turn=turn, step=shorten(call.name, 80), was=was, now=now)
 
 

@@ -1,6 +1,6 @@
 """An environment's fields as JSON. State that would change on the way is refused, not scored."""
 
-from perdure.core.errors import Permanent
+from perdure.core.errors import FaultKind, Permanent
 from perdure.core.text import one_line, parse_json
 from perdure.core.types import Json
 from perdure.environments.environment import Environment
@@ -21,7 +21,7 @@ def save(environment: Environment) -> Json:
         again = from_json(kind, text)
     except ValueError as error:
         problem = f"The fields of {kind.__name__} cannot be saved: {one_line(str(error), 300)}"
-        raise Permanent("environment_error", f"{problem}. {_TYPE_IT}") from None
+        raise Permanent(FaultKind.ENVIRONMENT_ERROR, f"{problem}. {_TYPE_IT}") from None
     private = environment.__pydantic_private__ or {}
     for key in [*kind.model_fields, *(k for k, v in private.items() if isinstance(v, _DATA))]:
         was, now = getattr(environment, key), getattr(again, key, None)
@@ -29,5 +29,5 @@ def save(environment: Environment) -> Json:
             was, now = (one_line(repr(value), 80) for value in (was, now))
             cure = "Only fields are saved: drop the underscore." if key in private else _TYPE_IT
             problem = f"{kind.__name__}.{key} is {was}, but would come back as {now}"
-            raise Permanent("environment_error", f"{problem}. {cure}")
+            raise Permanent(FaultKind.ENVIRONMENT_ERROR, f"{problem}. {cure}")
     return state

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from perdure.core.errors import Permanent
+from perdure.core.errors import FaultKind, Permanent
 from perdure.core.text import one_line, well_formed
 from perdure.core.tracebacks import describe
 from perdure.core.types import EpisodeId, Image, Json
@@ -77,7 +77,7 @@ def as_content(value: Any, method: str) -> Content:
         return text
     except (TypeError, ValueError, RecursionError) as error:
         raise Permanent(
-            "environment_error",
+            FaultKind.ENVIRONMENT_ERROR,
             f"What {method}() returned cannot be stored: {one_line(str(error), 200)}. "
             "Return text, JSON values or perdure.Image.",
         ) from None

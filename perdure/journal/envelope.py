@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from typing import NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple
 
-from perdure.core.errors import BadInput, DamagedJournal
+from pydantic import TypeAdapter, ValidationError
+
+from perdure.core.errors import BadInput, DamagedJournal, invalid_field
 from perdure.core.types import Value
-from perdure.journal.upgrade import FROM_FORMAT_1
+from perdure.journal.upgrade import from_format_1
 
 FORMAT = 2
-V = TypeVar("V", bound=Value)
 
 
 class NewerFormat(BadInput):
@@ -20,31 +22,47 @@ class NewerFormat(BadInput):
         )
 
 
+class Unreadable(BadInput):
+    """An object is just as it was written, and holds something that this release does not know."""
+
+
 class Sealed(NamedTuple):
     data: bytes
     digest: str
 
 
-def seal(value: Value, *, sparse: bool = True) -> Sealed:
-    """A sparse object leaves defaults out, so those defaults are part of the format."""
+def seal(value: Value, *, sparse: bool = False) -> Sealed:
+    """A sparse object leaves its defaults out, so those defaults are part of the format."""
     body = value.model_dump_json(exclude_defaults=sparse).encode() + b"\n"
     digest = _digest(body)
     return Sealed(json.dumps({"format": FORMAT, "digest": digest}).encode() + b"\n" + body, digest)
 
 
-def unseal(data: bytes, kind: type[V], name: str) -> tuple[V, str]:
+def unseal(data: bytes, kind: Any, name: str) -> tuple[Any, str]:
     first, _, body = data.partition(b"\n")
     try:
         header = json.loads(first)
         if header["format"] > FORMAT:
             raise NewerFormat(name, header["format"])
-        if header["digest"] == _digest(body):
-            if header["format"] == 1 and (upgrade := FROM_FORMAT_1.get(kind.__name__)):
-                body = json.dumps(upgrade(json.loads(body))).encode()
-            return kind.model_validate_json(body), header["digest"]
+        whole = header["digest"] == _digest(body)
     except (ValueError, KeyError, TypeError):
-        pass
-    raise DamagedJournal(f"{name} is not what was written there. Restore it from a backup.")
+        whole = False
+    if not whole:
+        raise DamagedJournal(f"{name} is not what was written there. Restore it from a backup.")
+    if header["format"] == 1:
+        body = json.dumps(from_format_1(json.loads(body))).encode()
+    try:
+        return _reader(kind).validate_json(body), header["digest"]
+    except ValidationError as invalid:
+        raise Unreadable(
+            f"{name} is whole, but a newer Perdure must have written it "
+            f"({invalid_field(invalid)}). Upgrade Perdure to open it."
+        ) from None
+
+
+@cache
+def _reader(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _digest(body: bytes) -> str:

@@ -3,21 +3,23 @@
 from perdure.core.types import EpisodeId, Json, Value
 from perdure.journal.delta import diff, patched
 from perdure.journal.envelope import unseal
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Row
-from perdure.journal.record import AGENT_STEPS, Record
+from perdure.journal.record import (
+    AgentAction,
+    AgentOpened,
+    AgentRecord,
+    Branched,
+    Received,
+    Record,
+    Seeded,
+    ToolRan,
+)
 
 _OF_ITS_RUN = {
-    "retries",
-    "crashes",
-    "failure",
-    "left_open",
-    "rebuilt",
-    "restarted",
-    "host",
-    "agent_hosts",
-    "trouble",
+    *("retries", "crashes", "left_open", "rebuilt", "restarted"),
+    *("sticky_queue", "agent_queues", "trouble"),
 }
 
 
@@ -26,36 +28,37 @@ class Kept(Value):
 
 
 def since_restart(records: list[Record]) -> list[Record]:
-    """From the seed that the episode's transcript begins with."""
-    seeds = [n for n, r in enumerate(records) if r.step == "seed" and r.tools is not None]
+    """Give the records from the seed with which the episode's transcript begins."""
+    seeds = [n for n, r in enumerate(records) if isinstance(r, Seeded) and r.tools is not None]
     return records[seeds[-1] :] if seeds else []
 
 
 def moves(records: list[Record]) -> list[Record]:
-    """The seed and the agent's turn, as if nothing had ever gone wrong."""
+    """Give the seed and all that the agent did, as if nothing had ever gone wrong."""
     kept: list[Record] = []
     state: Json = {}
     kept_state = state
     for record in since_restart(records):
-        state = patched(state, record.environment)
-        if record.branch:
-            # Its hint stays.
-            kept += [Record(step="open_agent", items=record.items)] * bool(record.items)
-        elif not kept or (record.step in ("open_agent", *AGENT_STEPS) and not record.lost):
-            fields = {k: v for k, v in record if k not in _OF_ITS_RUN}
-            kept.append(Record(**fields | {"environment": diff(kept_state, state)}))
-            kept_state = state
+        if isinstance(record, Seeded | ToolRan | Branched):
+            state = patched(state, record.environment)
+        if isinstance(record, Branched) and record.hint:
+            kept.append(AgentOpened(at=record.at, action=AgentAction(record.hint)))
+        elif not kept or isinstance(record, AgentRecord | Received):
+            fields = {name: value for name, value in record if name not in _OF_ITS_RUN}
+            if "environment" in fields:
+                fields["environment"], kept_state = diff(kept_state, state), state
+            kept.append(type(record)(**fields))
     return kept
 
 
-def folded(id: EpisodeId, records: list[Record]) -> Episode:
-    episode = Episode(id)
+def folded(id: EpisodeId, records: list[Record]) -> EpisodeState:
+    episode = EpisodeState(id)
     for record in records:
         episode = episode.after(record, "", 0)
     return episode
 
 
-async def inherit(journal: Journal, row: Row, episode: Episode) -> Episode:
+async def inherit(journal: Journal, row: Row, episode: EpisodeState) -> EpisodeState:
     """Any number of callers write the same records, so it does not matter whose stand."""
     if row.kept and not episode.branch:
         data = await journal.files(episode.id.run).get(row.kept)

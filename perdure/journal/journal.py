@@ -7,15 +7,15 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache, TTLCache
 
 from perdure.core.errors import BadInput, MissingRecord
 from perdure.core.log import log, said_lately
 from perdure.core.types import EpisodeId, Value, Version, check_run_id
-from perdure.journal.envelope import Sealed, V, seal, unseal
-from perdure.journal.episode import Episode
+from perdure.journal.envelope import Sealed, seal, unseal
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import Files
 from perdure.journal.plan import Page, PageRef, Plan, Row
 from perdure.journal.record import Record
@@ -94,9 +94,7 @@ class Journal:
         return plan
 
     async def add_plan(self, plan: Plan) -> bool:
-        # Stored in full: a run keeps its values when a later release changes a default.
-        sealed = seal(plan, sparse=False)
-        return await self.store.create(_key(f"{plan.run}/plans", plan.revision), sealed.data)
+        return await self.store.create(_key(f"{plan.run}/plans", plan.revision), seal(plan).data)
 
     async def add_page(self, run: str, page: Sealed) -> None:
         await self.store.create(f"{run}/tasks/{page.digest}", page.data)
@@ -116,20 +114,20 @@ class Journal:
         ref = plan.page_of(task)
         return (await self.page(plan.run, ref)).rows[task - ref.first]
 
-    async def episode(self, id: EpisodeId, call: int | None = None) -> Episode:
+    async def episode(self, id: EpisodeId, call: int | None = None) -> EpisodeState:
         """The episode up to its newest record. Only records that are not cached are read."""
         cached = (self._live.get(id) or self._ended.get(id)) if call is None else None
-        episode = cached or Episode(id, call)
+        episode = cached or EpisodeState(id, call)
         async for record, sealed in self._read_on(_folder(id, call), episode.position, Record):
             if record.parent != episode.digest:
                 raise self._missing(episode, episode.position - 1)
             episode = episode.after(record, sealed.digest, len(sealed.data))
         return self._keep(episode)
 
-    async def as_judged(self, id: EpisodeId) -> Episode:
+    async def as_judged(self, id: EpisodeId) -> EpisodeState:
         """The episode, with the failure that its run gave it if its tool has never worked."""
         episode = await self.episode(id)
-        if not (episode.ended and episode.troubles) or episode.failure:
+        if not (episode.ended and episode.tally.troubles) or episode.failure:
             return episode
         result = (await self.run(id.run)).results.get((id.task, id.repeat))
         return replace(episode, failure=result.failure) if result else episode
@@ -137,7 +135,10 @@ class Journal:
     async def records(self, id: EpisodeId, call: int | None = None) -> list[Record]:
         return [record async for record, _ in self._read_on(_folder(id, call), 0, Record)]
 
-    async def append(self, episode: Episode, record: Record) -> Episode:
+    async def has_record(self, id: EpisodeId, position: int) -> bool:
+        return await self.store.get(_key(_folder(id, None), position)) is not None
+
+    async def append(self, episode: EpisodeState, record: Record) -> EpisodeState:
         """The episode with `record` added, or with whatever another writer put there first."""
         record = record.model_copy(update={"parent": episode.digest})
         sealed = seal(record)
@@ -146,7 +147,7 @@ class Journal:
             return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
         return await self.episode(episode.id, episode.call)
 
-    def check_position(self, episode: Episode, position: int, digest: str) -> None:
+    def check_position(self, episode: EpisodeState, position: int, digest: str) -> None:
         """Check `episode` against what Temporal was told of it."""
         if episode.position < position:
             raise self._missing(episode, episode.position)
@@ -194,12 +195,12 @@ class Journal:
         if command == "pause":
             await self._set_gate(state.plan.run, True, None)
 
-    async def read(self, folder: str, position: int, kind: type[V]) -> V | None:
+    async def read(self, folder: str, position: int, kind: type[T]) -> T | None:
         data = await self.store.get(key := _key(folder, position))
         return None if data is None else unseal(data, kind, self._name(key))[0]
 
     async def create(self, folder: str, position: int, value: Value) -> bool:
-        return await self.store.create(_key(folder, position), seal(value).data)
+        return await self.store.create(_key(folder, position), seal(value, sparse=True).data)
 
     async def _last_gate(self, run: str) -> tuple[int, Gate]:
         position, gate = self._gates.get(run) or (0, Gate())
@@ -218,15 +219,15 @@ class Journal:
                 return
 
     async def _read_on(
-        self, folder: str, first: int, kind: type[V]
-    ) -> AsyncIterator[tuple[V, Sealed]]:
+        self, folder: str, first: int, kind: Any
+    ) -> AsyncIterator[tuple[Any, Sealed]]:
         for position in count(first):
             if (data := await self.store.get(key := _key(folder, position))) is None:
                 return
             value, digest = unseal(data, kind, self._name(key))
             yield value, Sealed(data, digest)
 
-    def _keep(self, episode: Episode) -> Episode:
+    def _keep(self, episode: EpisodeState) -> EpisodeState:
         if episode.call is not None:
             return episode
         keep, drop = (self._ended, self._live) if episode.ended else (self._live, self._ended)
@@ -234,7 +235,7 @@ class Journal:
         drop.pop(episode.id, None)
         return episode
 
-    def _missing(self, episode: Episode, position: int) -> MissingRecord:
+    def _missing(self, episode: EpisodeState, position: int) -> MissingRecord:
         name = self._name(_key(_folder(episode.id, episode.call), max(position, 0)))
         return MissingRecord(f"{name} is missing or was replaced. Restore it from a backup.")
 
@@ -242,7 +243,7 @@ class Journal:
         return f"{self.store.url}/{key}"
 
 
-def _cache(size: int) -> TTLCache[EpisodeId, Episode]:
+def _cache(size: int) -> TTLCache[EpisodeId, EpisodeState]:
     """One huge episode counts as a quarter of the cache at most, rather than never fitting."""
     return TTLCache(size, ttl=300, getsizeof=lambda e: min(e.size + _OVERHEAD, size // 4))
 

@@ -6,19 +6,21 @@ from typing import Any
 from perdure.core import keys
 from perdure.core.log import log, said_lately
 from perdure.journal.delta import diff, patched
-from perdure.journal.episode import Episode
-from perdure.journal.record import Record
+from perdure.journal.episode import EpisodeState
+from perdure.journal.record import Record, Seeded, ToolRan
 
 
-def keyless(record: Record, episode: Episode) -> Record:
+def keyless(record: Record, episode: EpisodeState) -> Record:
     """`episode` is what the record is about to be added to."""
     if not keys.found_in(record):
         return record
+    fields = json.loads(record.model_dump_json(exclude={"environment"}))
+    plain = type(record).model_validate_json(json.dumps(cut_and_logged(fields)))
+    if not isinstance(record, Seeded | ToolRan):
+        return plain
     # A later step gets the environment's keys back, so that it acts as if nothing had been cut.
-    before = {} if record.restarted else episode.environment
+    before = {} if isinstance(record, Seeded) and record.restarted else episode.environment.state
     delta = diff(before, keys.withheld(patched(before, record.environment)))
-    rest = json.loads(record.model_dump_json(exclude={"environment"}))
-    plain = Record.model_validate_json(json.dumps(cut_and_logged(rest)))
     return plain.model_copy(update={"environment": delta})
 
 

@@ -89,9 +89,9 @@ class Plan(Value):
         about = f"{episode} {purpose}".encode()
         return hmac.new(self.salt.encode(), about, "sha256").hexdigest()[:32]
 
-    def token(self, episode: EpisodeId, attempt: int) -> str:
+    def token(self, episode: EpisodeId, session: int) -> str:
         """An agent's, for the gateway. Gym's agents carry it as their rollout's id."""
-        return f"{episode}.{attempt}.{self.secret(episode, f'attempt {attempt}')}"
+        return f"{episode}.{session}.{self.secret(episode, f'attempt {session}')}"
 
     def rollout_index(self, copy_number: int, repeat: int) -> int:
         return copy_number * self.recipe.repeats + repeat

@@ -1,18 +1,37 @@
-"""What one step adds to an episode. Its defaults are not stored, and so are part of the format."""
+"""What each kind of step adds to an episode. Field names are part of the stored format."""
 
-from typing import Literal
+import time
+from typing import Annotated, ClassVar, Literal, TypeAlias
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from perdure.core.reply import Reply
 from perdure.core.types import Failure, Json, StepName, ToolCall, Value, Verdict
 
+OUT_OF_TIME = "agent_time_limit"
 
-class Loss(Value):
-    """Why the environment's state can no longer be vouched for, and what is to be done."""
 
-    step: StepName
-    kind: str
-    cause: str
-    remedy: Literal["replay", "restart"]
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", defer_build=True))
+class AgentAction:
+    """What an agent makes of its task, of a reply or of a tool's result."""
+
+    items: tuple[Json, ...] = ()
+    """These are added to the transcript."""
+    calls: tuple[ToolCall, ...] = ()
+    """These tool calls are to run next."""
+    termination: str | None = None
+    """If this is set, the agent has finished once its calls have run."""
+    state: Json | None = None
+    """If this is set, it replaces the agent's own state, which Perdure never reads."""
+    drop_calls: bool = False
+    """The calls that have yet to run are not to run."""
+    counts: dict[str, int] | None = None
+    """If this is set, it replaces the agent's figures, which the row and the metrics show."""
+    prompt: tuple[Json, ...] = ()
+    """An agent with a prompt of its own gives all that comes before the first reply, once."""
+    tools: tuple[Json, ...] | None = None
+    """If this is set, it replaces the tools on offer."""
 
 
 class Trouble(Value):
@@ -20,37 +39,7 @@ class Trouble(Value):
 
     cause: str
     episodes: int
-    """How many the run had then. It may grow, and its log must still be read the same way."""
-
-
-class RecordedRequest(Value):
-    """A request to the gateway, as what is new since the call `base`."""
-
-    attempt: int
-    digest: str
-    api: Literal["chat", "responses", "tool"]
-    source: int
-    """The call whose reply answers it: itself, or one of an earlier attempt."""
-    earlier: int = 0
-    """How many model calls this attempt had made."""
-    base: int | None = None
-    fields: Json | None = None
-    """A delta on all but the history."""
-    kept: int = 0
-    more: tuple[Json, ...] | None = None
-    """The history is the first `kept` messages of the base's, and then these."""
-
-
-class Branch(Value):
-    """Ends the records that an episode took over from its parent."""
-
-    parent: str
-    turn: int | None = None
-    """For a fork: how many turns were kept. None if the whole is only to be graded again."""
-    reward: float | None = None
-    """The parent's."""
-    replay: bool = True
-    """False if the environment's state came along with the records."""
+    """The size of the run at the time. It may grow, and its log must still read the same way."""
 
 
 class Difference(Value):
@@ -62,72 +51,240 @@ class Difference(Value):
     now: str
 
 
-class Record(Value):
-    """What one step added."""
+class ExternalSession(Value):
+    """How an agent that owns its loop was started."""
 
-    step: StepName
+    port: int = 0
+    """The gateway listens here, unless the recipe gives it an address."""
+    recorded: int = 0
+    """So many replies of the episode's earlier sessions are there to catch up with."""
+    unrecorded_effects: bool = False
+    """The agent can change the environment by other ways than tool calls."""
+    machine: str | None = None
+    """The agent has a folder on this machine."""
+
+
+class _Record(Value):
+    model_config = ConfigDict(extra="forbid")
+
     parent: str = ""
     """The digest of the record before, so that a chain can never be spliced."""
-    round: int = 0
-    """On the outcome: which round it ends."""
+    at: float | None = Field(default_factory=time.time)
+    """The Unix time at which the record was made. Format 1 did not store it."""
     seconds: float = 0
     retries: int = 0
     crashes: int = 0
-    """How many of those followed the loss of a worker."""
-    observation: tuple[Json, ...] = ()
-    """Items that the seed adds to the prompt."""
-    prompt: tuple[Json, ...] = ()
-    """From an agent that has its own: all that comes before the model's first reply."""
-    tools: tuple[Json, ...] | None = None
-    items: tuple[Json, ...] = ()
-    result: str | None = None
-    """If the agent reworded a tool's result: a digest of the result itself, to check a replay."""
-    tool_error: str | None = None
-    """The kind of mistake that the agent made in this tool call, if it made one."""
-    trouble: Trouble | None = None
-    cut_off: bool = False
-    """The call never came back, so a replay does not make it."""
-    environment: Json | None = None
-    """A delta on the environment's state."""
-    agent: Json | None = None
-    reply: Reply | None = None
-    calls: tuple[ToolCall, ...] = ()
-    """The tool calls to run next."""
-    drop_calls: bool = False
-    """The rest of the turn's calls are not to run."""
-    termination: str | None = None
-    unverified: bool = False
-    """On closing the agent: no verify step is to follow."""
-    verdict: Verdict | None = None
-    logs: str | None = None
-    """The digest of the verifier's logs, in the run's files."""
+    """So many of the retries followed the loss of a worker."""
+
+
+class AgentRecord(_Record):
+    action: AgentAction = Field(default_factory=AgentAction)
+
+
+class ClosingRecord(_Record):
     failure: Failure | None = None
+    """This is why the episode is being closed early."""
     left_open: str | None = None
-    lost: Loss | None = None
-    """The step was not done. A seed is to follow, which rebuilds the environment or restarts."""
+
+
+class Seeded(_Record):
+    step: ClassVar[StepName] = "seed"
+    kind: Literal["seeded"] = "seeded"
+
+    observation: tuple[Json, ...] = ()
+    """The seed adds these items to the prompt."""
+    tools: tuple[Json, ...] | None = None
+    """Only a seed that begins a transcript has these."""
+    environment: Json | None = None
+    """This is a delta on the environment's state."""
     rebuilt: bool = False
     restarted: bool = False
     stepwise: bool = False
-    host: str | None = None
-    """On a seed: the queue of the workers that can go on with this session."""
+    sticky_queue: str | None = None
+    """Only the workers on this queue can go on with the environment."""
     agent_limit: float | None = None
-    """On a seed: the seconds that the task itself gives its agent."""
-    amended: tuple[str, ...] = ()
-    asked: RecordedRequest | None = None
+    """The task itself gives its agent so many seconds."""
+    difference: Difference | None = None
+    left_open: str | None = None
+
+
+class AgentOpened(AgentRecord):
+    step: ClassVar[StepName] = "open_agent"
+    kind: Literal["agent_opened"] = "agent_opened"
+
+    external: ExternalSession | None = None
+    agent_queues: tuple[str, ...] = ()
+    """An external agent can be reached from these queues, the best first."""
+
+
+class AgentMoved(AgentRecord):
+    """An external agent got a reply, asked for a tool, ended, or did nothing for a while."""
+
+    step: ClassVar[StepName] = "activate"
+    kind: Literal["agent_moved"] = "agent_moved"
+
+    reply: Reply | None = None
     call: int | None = None
     """The number of the gateway's call that this tells of."""
     billed: float = 0
-    """The part of `seconds` that is that call's. A replay of it is charged the same."""
+    """This part of `seconds` is that call's. A replay of it is charged the same."""
     replayed: bool = False
-    """That call was answered with a reply from an earlier attempt."""
-    agent_hosts: tuple[str, ...] = ()
-    """The queues from which an agent that owns its loop can be reached, the best first."""
-    agent_logs: str | None = None
-
-    branch: Branch | None = None
-    difference: Difference | None = None
+    """The call was answered with a reply from an earlier session."""
+    agent_queues: tuple[str, ...] = ()
+    exit_status: int | None = None
+    response: Json | None = None
+    """The agent gave this account of all that it did, which the verifier gets."""
 
 
-OUT_OF_TIME = "agent_time_limit"
-AGENT_STEPS = ("activate", "model", "tool")
-"""The steps that count against the agent's own time."""
+class Received(_Record):
+    """The model's reply is safe, and the agent has yet to read it."""
+
+    step: ClassVar[StepName] = "model"
+    kind: Literal["received"] = "received"
+
+    items: tuple[Json, ...]
+    reply: Reply
+
+
+class Replied(AgentRecord):
+    step: ClassVar[StepName] = "model"
+    kind: Literal["replied"] = "replied"
+
+    reply: Reply | None = None
+    """There is none if the request was refused for what the agent wrote, or time ran out."""
+
+
+class ToolRan(AgentRecord):
+    step: ClassVar[StepName] = "tool"
+    kind: Literal["tool_ran"] = "tool_ran"
+
+    environment: Json | None = None
+    result: str | None = None
+    """If the agent reworded the result, a replay is checked against this digest of the original."""
+    invalid: bool = False
+    """The call named no tool or did not fit its schema, so nothing ran."""
+    tool_error: str | None = None
+    """The agent made this kind of mistake."""
+    trouble: Trouble | None = None
+    cut_off: bool = False
+    """The call never came back, so a replay does not make it."""
+
+
+class AgentClosed(ClosingRecord):
+    step: ClassVar[StepName] = "close_agent"
+    kind: Literal["agent_closed"] = "agent_closed"
+
+    unverified: bool = False
+    """No verify step is to follow."""
+    logs: str | None = None
+    """The digest of the agent's logs, in the run's files."""
+    row_fields: Json = {}
+
+
+class Verified(_Record):
+    step: ClassVar[StepName] = "verify"
+    kind: Literal["verified"] = "verified"
+
+    verdict: Verdict
+    logs: str | None = None
+
+
+class ResourcesClosed(ClosingRecord):
+    step: ClassVar[StepName] = "close_resources"
+    kind: Literal["resources_closed"] = "resources_closed"
+
+
+class Ended(ClosingRecord):
+    step: ClassVar[StepName] = "outcome"
+    kind: Literal["ended"] = "ended"
+
+    round: int = 0
+    amended: tuple[str, ...] = ()
+
+
+class Lost(_Record):
+    """The step was not done, since the environment's state is gone. A seed is to follow."""
+
+    kind: Literal["lost"] = "lost"
+
+    step: StepName
+    fault: str
+    cause: str
+    remedy: Literal["replay", "restart"]
+
+
+class Branched(_Record):
+    """This ends the records that an episode took over from another."""
+
+    step: ClassVar[StepName] = "seed"
+    kind: Literal["branched"] = "branched"
+
+    source: str
+    turn: int | None = None
+    """A fork kept so many turns. With None, the whole episode is only to be graded again."""
+    reward: float | None = None
+    """The source was given this."""
+    replay: bool = True
+    """This is false if the environment's state came along with the records."""
+    environment: Json | None = None
+    hint: tuple[Json, ...] = ()
+
+
+class Requested(_Record):
+    """The gateway was asked something. The request is stored as what is new since `base`."""
+
+    step: ClassVar[StepName] = "activate"
+    kind: Literal["requested"] = "requested"
+
+    session: int
+    digest: str
+    api: str
+    """The name of a model API, or `tool`."""
+    source: int
+    """The reply to this call answers it. That is itself, or a call of an earlier session."""
+    earlier: int = 0
+    """The session had made so many model calls."""
+    base: int | None = None
+    fields: Json | None = None
+    """This is a delta on all but the history."""
+    history_key: str = ""
+    kept: int = 0
+    more: tuple[Json, ...] | None = None
+    """The history is the first `kept` messages of the base's, and then these."""
+
+
+Record: TypeAlias = Annotated[
+    Seeded
+    | AgentOpened
+    | AgentMoved
+    | Received
+    | Replied
+    | ToolRan
+    | AgentClosed
+    | Verified
+    | ResourcesClosed
+    | Ended
+    | Lost
+    | Branched
+    | Requested,
+    Field(discriminator="kind"),
+]
+
+
+def reply_in(record: Record) -> Reply | None:
+    """Give the reply with which the record begins a turn, if it begins one."""
+    return record.reply if isinstance(record, Replied | AgentMoved) else None
+
+
+def items_in(record: Record) -> tuple[Json, ...]:
+    """Give the items that the record adds after the prompt."""
+    if isinstance(record, Branched):
+        return record.hint
+    return record.action.items if isinstance(record, AgentRecord) else ()
+
+
+def shown_in(record: Record) -> tuple[Json, ...]:
+    """Give the items that the record adds anywhere in what the model sees."""
+    if isinstance(record, Seeded):
+        return record.observation
+    return (record.action.prompt if isinstance(record, AgentRecord) else ()) + items_in(record)

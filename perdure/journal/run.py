@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from perdure.core.errors import FaultKind
 from perdure.core.types import Failure, Value, Version
 from perdure.journal.plan import Plan
 from perdure.journal.record import Trouble
@@ -11,19 +12,20 @@ Slot: TypeAlias = tuple[int, int]
 """An episode's task and repeat."""
 Command: TypeAlias = Literal["resume", "retry", "pause", "unpause", "cancel"]
 
-REFUSED = "model_refused"
-"""The kind of failure that every episode would meet, such as a wrong key."""
-IGNORED = "model_ignored_request"
-FORBIDDEN = "model_forbidden"
-_LIKELY_EVERYWHERE = (IGNORED, FORBIDDEN)
+_LIKELY_EVERYWHERE = (FaultKind.MODEL_IGNORED_REQUEST, FaultKind.MODEL_FORBIDDEN)
 """Kinds of failure that are mostly the whole run's, though one task alone can bring them about."""
-NEVER_WORKED = "tool_never_worked"
 FEW = 3
 """So many tasks with one of those, and no score between, halt the run."""
 STREAK = 16
 """So many tasks failing at a server, with no score between, are taken for such a fault too."""
-_MODEL_FAULTS = (REFUSED, "model_rejected", "model_error", "model_bad_reply", "model_timeout")
-_SERVER_FAULTS = (*_MODEL_FAULTS, *_LIKELY_EVERYWHERE, "environment_rejected")
+_MODEL_FAULTS = (
+    FaultKind.MODEL_REFUSED,
+    FaultKind.MODEL_REJECTED,
+    FaultKind.MODEL_ERROR,
+    FaultKind.MODEL_BAD_REPLY,
+    FaultKind.MODEL_TIMEOUT,
+)
+_SERVER_FAULTS = (*_MODEL_FAULTS, *_LIKELY_EVERYWHERE, FaultKind.ENVIRONMENT_REJECTED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +113,11 @@ class RunState:
     def suspect(self) -> Failure | None:
         """A fault that seems to hit every episode. None start until one in flight disproves it."""
         failures = [result.failure for result in self.streak if result.failure]
-        certain = (failure for failure in failures if failure.kind in (REFUSED, NEVER_WORKED))
+        certain = (
+            failure
+            for failure in failures
+            if failure.kind in (FaultKind.MODEL_REFUSED, FaultKind.TOOL_NEVER_WORKED)
+        )
         if halting := next(certain, None):
             return halting
         if tool := self._broken_tool():
@@ -145,7 +151,11 @@ class RunState:
 
     def resumable(self) -> list[Slot]:
         """The failures that only show the run was halted, which resuming tries again."""
-        refused = [s for s, r in self.results.items() if r.failure and r.failure.kind == REFUSED]
+        refused = [
+            s
+            for s, r in self.results.items()
+            if r.failure and r.failure.kind == FaultKind.MODEL_REFUSED
+        ]
         return refused + [result.slot for result in self.streak if self.suspect]
 
     def _end(self, result: Result) -> None:
@@ -168,8 +178,11 @@ class RunState:
             self.streak.clear()
         # Those that have halted the run once do not count, or bad rows would halt every resume.
         elif result.slot not in self.resumed:
-            kinds = (REFUSED,) if result.round else _SERVER_FAULTS
-            in_a_tool = (result.failure.step, result.failure.kind) == ("tool", "environment_error")
+            kinds = (FaultKind.MODEL_REFUSED,) if result.round else _SERVER_FAULTS
+            in_a_tool = (result.failure.step, result.failure.kind) == (
+                "tool",
+                FaultKind.ENVIRONMENT_ERROR,
+            )
             if result.failure.kind in kinds or (in_a_tool and not result.round):
                 self.streak.append(result)
 
@@ -240,8 +253,10 @@ def never_worked(result: Result, tool: str) -> Result:
         f"The tool {tool} has never once worked: {result.troubles[tool].cause}. Mend it or raise "
         "the limit, and use `perdure retry`. For a mistake of the model's, raise perdure.ToolError."
     )
-    failure = Failure(step="tool", kind=NEVER_WORKED, cause=cause, permanent=True)
-    return replace(result, termination=NEVER_WORKED, reward=None, masked=False, failure=failure)
+    failure = Failure(step="tool", kind=FaultKind.TOOL_NEVER_WORKED, cause=cause, permanent=True)
+    return replace(
+        result, termination=FaultKind.TOOL_NEVER_WORKED, reward=None, masked=False, failure=failure
+    )
 
 
 def _tasks(results: list[Result]) -> int:

@@ -80,7 +80,7 @@ class Snapshot:
     def flush(self) -> None:
         if self._page:
             places, rows = zip(*self._page, strict=True)
-            sealed = seal(Page(rows=rows))
+            sealed = seal(Page(rows=rows), sparse=True)
             self._spool.write(json.dumps(places).encode() + b"\n" + sealed.data)
             self.refs.append(PageRef(digest=sealed.digest, first=self.tasks))
             self.tasks += len(rows)

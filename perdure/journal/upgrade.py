@@ -4,8 +4,6 @@ All that is known of the old format is written out here as plain data, so that n
 keep it in mind, and no later change to a plug-in can alter how it is read.
 """
 
-from collections.abc import Callable
-
 from perdure.core.types import Json
 
 _GATEWAY = ("gateway", "gateway_url")
@@ -25,6 +23,70 @@ _POOL_OPTIONS = {
     "opensandbox": _HOSTED,
 }
 _ENVIRONMENT_KEYS = ("type", "tools", "allowed_agents", "recovery", "max_restarts", "pass_env")
+_EXTERNAL_KEYS = ("detached", "port", "recorded", "hands_on", "machine", "invalid", "closed")
+_REPORT_KEYS = ("counts", "exit_status", "response", "observations")
+
+
+def from_format_1(stored: Json) -> Json:
+    """Only plans, records and a fork's list of records have changed, and each has a telling key."""
+    if "recipe" in stored:
+        return _plan(stored)
+    if "records" in stored:
+        return {"records": list(map(_record, stored["records"]))}
+    return _record(stored) if "step" in stored else stored
+
+
+def _record(old: Json) -> Json:
+    """Format 1 had one kind of record, whose other fields were left out."""
+    common = _only(old, "parent", "seconds", "retries", "crashes") | {"at": None}
+    match old:
+        case {"lost": lost}:
+            return common | dict(lost) | {"kind": "lost", "fault": lost["kind"]}
+        case {"asked": asked}:
+            common["history_key"] = "messages" if asked["api"] == "chat" else "input"
+            return common | _renamed(asked, attempt="session") | {"kind": "requested"}
+        case {"branch": branch}:
+            rest = _renamed(_only(old, "environment", "items"), items="hint")
+            return common | _renamed(branch, parent="source") | rest | {"kind": "branched"}
+    return common | _step_fields(old)
+
+
+def _step_fields(old: Json) -> Json:
+    """It also kept what the core had to know of an agent among that agent's own state."""
+    agent = old.get("agent", {})
+    action = _only(old, "items", "calls", "termination", "drop_calls", "prompt", "tools")
+    if "agent" in old:
+        own = {k: v for k, v in agent.items() if k not in _EXTERNAL_KEYS + _REPORT_KEYS}
+        action |= {"state": own, **_only(agent, "counts")}
+    closing, queues = _only(old, "failure", "left_open"), old.get("agent_hosts", [])
+    match old["step"]:
+        case "seed":
+            seen = _only(old, "observation", "tools", "environment", "difference", "left_open")
+            held = _only(old, "rebuilt", "restarted", "stepwise", "agent_limit")
+            return {"kind": "seeded", "sticky_queue": old.get("host"), **seen, **held}
+        case "open_agent":
+            session = _only(agent, "port", "recorded", "machine", "hands_on")
+            session = _renamed(session, hands_on="unrecorded_effects")
+            external = {"external": session, "agent_queues": queues} if "detached" in agent else {}
+            return {"kind": "agent_opened", "action": action, **external}
+        case "activate":
+            call = _only(old, "reply", "call", "billed", "replayed")
+            end = _only(agent, "exit_status", "response")
+            return {"kind": "agent_moved", "action": action, "agent_queues": queues, **call, **end}
+        case "model":
+            return {"kind": "replied", "action": action, **_only(old, "reply")}
+        case "tool":
+            result = _only(old, "environment", "result", "tool_error", "trouble", "cut_off")
+            return {"kind": "tool_ran", "action": action, "invalid": "invalid" in agent, **result}
+        case "close_agent":
+            row = _renamed(_only(agent, "observations"), observations="ng_agent_observations")
+            rest = _renamed(_only(old, "unverified", "agent_logs"), agent_logs="logs")
+            return {"kind": "agent_closed", "row_fields": row, **closing, **rest}
+        case "verify":
+            return {"kind": "verified", **_only(old, "verdict", "logs")}
+        case "close_resources":
+            return {"kind": "resources_closed", **closing}
+    return {"kind": "ended", **closing, **_only(old, "round", "amended")}
 
 
 def _plan(plan: Json) -> Json:
@@ -43,7 +105,7 @@ def _plan(plan: Json) -> Json:
     }
     if environment["type"] != "desktop":
         del recipe["desktop"]
-    return plan | {"recipe": recipe, "traits": traits}
+    return {k: v for k, v in plan.items() if k != "code"} | {"recipe": recipe, "traits": traits}
 
 
 def _agent_traits(agent: Json) -> Json:
@@ -68,8 +130,8 @@ def _environment_traits(environment: Json) -> Json:
 
 
 def _only(section: Json, *keys: str) -> Json:
-    return {key: section[key] for key in keys}
+    return {key: section[key] for key in keys if key in section}
 
 
-FROM_FORMAT_1: dict[str, Callable[[Json], Json]] = {"Plan": _plan}
-"""The upgrade of each kind of object whose form has changed, by the name of its class."""
+def _renamed(fields: Json, **names: str) -> Json:
+    return {names.get(key, key): value for key, value in fields.items()}

@@ -1,9 +1,12 @@
 """The headers that a model server is sent. They are read anew for each call, and never stored."""
 
+import os
+
 import httpx
 
+from perdure.core import keys
 from perdure.core.errors import BadInput
-from perdure.core.text import api_key
+from perdure.models.api import api_of
 from perdure.recipe.schema import ModelSpec
 from perdure.recipe.variables import filled, variable
 
@@ -11,11 +14,15 @@ from perdure.recipe.variables import filled, variable
 def headers_for(model: ModelSpec, *, azure: bool) -> httpx.Headers:
     """Raises BadInput if a variable is not set, or holds what no header can."""
     headers = httpx.Headers({"Content-Type": "application/json"})
-    key = variable(model.key_variable, "model.key_variable") if model.key_variable else api_key()
-    if _checked(key, model.key_variable or "OPENAI_API_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
-        if azure:
-            headers["api-key"] = key
+    api = api_of(model)
+    if model.key_variable:
+        key = variable(model.key_variable, "model.key_variable")
+    else:
+        key = os.environ.get(api.key_variable or "", "").strip()
+        keys.watch(filter(None, [api.key_variable]), surely=False)
+    headers.update(api.headers(_checked(key, str(model.key_variable or api.key_variable))))
+    if key and azure:
+        headers["api-key"] = key
     for name, value in model.headers.items():
         headers[name] = _checked(filled(value, f"model.headers.{name}"), f"model.headers.{name}")
     return headers

@@ -6,16 +6,15 @@ import re
 import time
 from contextlib import suppress
 
-from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.items import by_model, text_of, user_message
 from perdure.core.types import Json
-from perdure.journal.episode import Episode
-from perdure.journal.run import IGNORED, REFUSED
 from perdure.models import ollama
+from perdure.models.answer import Answer, forces_a_call, tokens_read
+from perdure.models.api import ModelApi, ModelRequest
 from perdure.models.finish import LEFT_AS_TEXT, OVERFLOW
 from perdure.models.server import ModelServer
 from perdure.models.text_calls import TextCall, text_call
-from perdure.models.wire import Answer, ModelApi, forces_a_call, tokens_read
 
 # A tokeniser makes at least one token of each of these. A word runs on through all that is not
 # ASCII, since many scripts write vowels as marks, which are no letters.
@@ -47,7 +46,10 @@ class Truncated(Permanent):
     """The server answered a prompt that it had not read whole."""
 
     def __init__(self, url: str, sign: str) -> None:
-        super().__init__(IGNORED, f"{url} did not read the whole prompt: {sign}. {_LONGER_CONTEXT}")
+        super().__init__(
+            FaultKind.MODEL_IGNORED_REQUEST,
+            f"{url} did not read the whole prompt: {sign}. {_LONGER_CONTEXT}",
+        )
         self.said = f"The prompt is over the model's context length: {sign}."
 
 
@@ -62,25 +64,26 @@ class Auditor:
     async def checked(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
         """The answer with its true ending. Raises Permanent if it is not one to that request."""
         self._check_token_ids(body, answer)
-        answer = await self._check_prompt(body, answer)
+        answer = await self._check_prompt(api, body, answer)
         if any(item["type"] == "function_call" for item in answer.items):
             self.note_a_parsed_call(body)
-        elif body.get("tools") and body.get("tool_choice") != "none" and not answer.reply.ending:
+        elif api.tool_names(body) and body.get("tool_choice") != "none" and not answer.reply.ending:
             return await self._check_tools(api, body, answer)
         return answer
 
     def note_a_parsed_call(self, body: Json) -> None:
         self._parses.add(body.get("model", ""))
 
-    def check_growth(self, episode: Episode, answer: Answer) -> None:
-        """For a history that only grows, a prompt with fewer tokens than the last has been cut."""
-        was, now = tokens_read(episode.details), tokens_read(answer.reply.details)
-        if not (was and now) or episode.details["model"] != answer.reply.details["model"]:
+    def check_growth(self, answer: Answer, last: Json, reasoned: Json | None) -> None:
+        """For a history that only grows, a prompt with fewer tokens than the last has been cut.
+
+        `last` has the last reply's details, and `reasoned` the usage so far if that has reasoning.
+        """
+        was, now = tokens_read(last), tokens_read(answer.reply.details)
+        if not (was and now) or last["model"] != answer.reply.details["model"]:
             return
-        least = was
         # Many chat templates leave out the reasoning of earlier turns.
-        if episode.usage and any(item["type"] == "reasoning" for item in episode.items):
-            least -= episode.usage["output_tokens"]
+        least = was - reasoned["output_tokens"] if reasoned else was
         # A router's providers each count in their own way.
         if now < (least * 0.75 if "provider" in answer.reply.raw else least):
             raise Truncated(self._server.url, f"it counted {was} tokens, and now {now} for more")
@@ -101,23 +104,23 @@ class Auditor:
         url, tokens = self._server.url, answer.reply.tokens
         if not tokens:
             raise Permanent(
-                REFUSED,
+                FaultKind.MODEL_REFUSED,
                 f"{url} sent no token ids, though return_token_ids asks for them. Take that out of "
                 "model.extra_body, or use vLLM or SGLang with model.api chat and without "
                 "`include_reasoning: false`.",
             )
         if body.get("logprobs") and tokens.generation and tokens.log_probs is None:
             raise Permanent(
-                REFUSED,
+                FaultKind.MODEL_REFUSED,
                 f"{url} sent no log-probabilities. Take logprobs out of model.extra_body, or turn "
                 "them on in the server.",
             )
         written = (answer.reply.details["usage"] or {}).get("output_tokens", 0)
         if answer.streamed and len(tokens.generation) < written:
             cause = f"{url} left token ids out of its stream. Set model.stream to false."
-            raise Permanent(REFUSED, cause)
+            raise Permanent(FaultKind.MODEL_REFUSED, cause)
 
-    async def _check_prompt(self, body: Json, answer: Answer) -> Answer:
+    async def _check_prompt(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
         url, read = self._server.url, tokens_read(answer.reply.details)
         if read and (window := await ollama.window_of(self._server, answer.reply)):
             if read >= window or await ollama.drops_a_message(self._server, body, window):
@@ -126,7 +129,7 @@ class Auditor:
             if answer.reply.details["usage"]["total_tokens"] > window:
                 return answer.ended(OVERFLOW)
         elif read and read >= _SMALLEST_WINDOW:
-            text = _given_text(body)
+            text = _given_text(api, body)
             # Counting takes time, and text has far fewer pieces than characters.
             if len(text) > 2 * read and read < 0.8 * (pieces := _pieces(text)):
                 raise Truncated(url, f"it counted {read} tokens in {pieces} words")
@@ -134,25 +137,27 @@ class Auditor:
 
     async def _check_tools(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
         model, url = body.get("model", ""), self._server.url
-        names = [str((tool.get("function") or tool).get("name")) for tool in body["tools"]]
-        left = text_call(_said(answer), names)
+        left = text_call(_said(answer), api.tool_names(body))
         if left is TextCall.MISWRITTEN:
             return answer.ended(LEFT_AS_TEXT)
         if left and not await self._can_parse(api, body):
-            raise Permanent(IGNORED, f"{url} leaves tool calls in the reply's text. {_PARSER}")
+            raise Permanent(
+                FaultKind.MODEL_IGNORED_REQUEST,
+                f"{url} leaves tool calls in the reply's text. {_PARSER}",
+            )
         if left:
             return answer.ended(LEFT_AS_TEXT)
         if model in self._parses:
             return answer
         if forces_a_call(body.get("tool_choice")) and not await self._can_parse(api, body):
             raise Permanent(
-                IGNORED,
+                FaultKind.MODEL_IGNORED_REQUEST,
                 f"{url} made no tool call, though tool_choice demands one. Take tool_choice out "
                 f"of the rows or of model.extra_body, unless the server can obey it. {_PARSER}",
             )
         if await self._hides_tools(api, body, tokens_read(answer.reply.details) or 0):
             raise Permanent(
-                REFUSED,
+                FaultKind.MODEL_REFUSED,
                 f"{url} does not show the model its tools: a prompt has as many tokens with them "
                 "as without. Start it with a chat template that has tools (--chat-template).",
             )
@@ -177,7 +182,7 @@ class Auditor:
         model = body.get("model", "")
         if model in self._shown_tools or read < _SHORTEST_TEMPLATE:
             return False
-        if read > 60 + len(json.dumps(body.get("messages") or body.get("input"))) / 3:
+        if read > 60 + len(json.dumps(body.get(api.history_key or ""))) / 3:
             return False
         counts = [
             (probe := await self._probe(api, body, tools, 16)) and tokens_read(probe.reply.details)
@@ -199,7 +204,9 @@ class Auditor:
         for wait in _PROBE_WAITS:
             await asyncio.sleep(wait)
             try:
-                return await self._server.complete(api, api.encode(request, None), "probe", 0)
+                return await self._server.complete(
+                    api, api.encode(ModelRequest(request)), "probe", 0
+                )
             except (Transient, Unavailable):
                 continue
             except Fault:
@@ -211,13 +218,10 @@ def _said(answer: Answer) -> str:
     return "".join(text_of(item["content"]) for item in answer.items if item["type"] == "message")
 
 
-def _given_text(body: Json) -> str:
-    """All but the model's own turns, which a chat template may shorten."""
-    history = body.get("messages") or body.get("input") or []
-    with suppress(TypeError, AttributeError):
-        given = (m.get("content") or m.get("output") for m in history if not by_model(m))
-        return "\n".join(map(text_of, given))
-    return ""
+def _given_text(api: ModelApi, body: Json) -> str:
+    """Leave out the model's own turns, which a chat template may shorten."""
+    given = (item for item in api.read_request(body) if not by_model(item))
+    return "\n".join(text_of(item.get("content") or item.get("output")) for item in given)
 
 
 def _pieces(text: str) -> int:

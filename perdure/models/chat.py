@@ -1,20 +1,28 @@
 """Chat Completions, to and from the Responses items that transcripts are kept in."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
-from perdure.core.items import ECHO, assistant_message, reasoning_of, text_of, type_of
+from perdure.core.items import ECHO, assistant_message, reasoning_of, text_of, type_of, user_message
 from perdure.core.reply import Reply
 from perdure.core.tokens import FIELDS, Tokens
 from perdure.core.types import Json
-from perdure.models import streams
+from perdure.models import deltas
+from perdure.models.answer import (
+    Answer,
+    check_sampled,
+    details,
+    function_call,
+    given_content,
+    take_tokens,
+)
+from perdure.models.api import ModelApi, ModelRequest
 from perdure.models.finish import REFUSAL, ending_of
-from perdure.models.wire import Answer, check_sampled, details, function_call, take_tokens
 
-PATH = "chat/completions"
-assemble = streams.chat_completion
 _IN_CONTENT = "<think>"
 _NOT_ECHOED = ("role", "routed_experts", *FIELDS)
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -30,60 +38,105 @@ _RESPONSES_ONLY = (
 )
 
 
-def encode(request: Json, reasoning_field: str | None) -> Json:
-    body = dict(request)
-    for key in _RESPONSES_ONLY:
-        if body.pop(key, None):
-            raise _no_form(repr(key))
-    if body.pop("truncation", "disabled") != "disabled":
-        raise _no_form("'truncation'")
-    items, instructions = body.pop("input", []), body.pop("instructions", None)
-    body["messages"] = list(_messages(_with_instructions(items, instructions), reasoning_field))
-    if tools := body.pop("tools", None):
-        body["tools"] = [_tool(tool) for tool in tools]
-        if isinstance(body.get("tool_choice"), dict):
-            body["tool_choice"] = _tool(body["tool_choice"])
-    else:
-        body.pop("tool_choice", None)
-        body.pop("parallel_tool_calls", None)
-    text = body.pop("text", {})
-    renamed = {
-        "max_tokens": body.pop("max_output_tokens", None),
-        "reasoning_effort": body.pop("reasoning", {}).get("effort"),
-        "response_format": _response_format(text.get("format")),
-        "verbosity": text.get("verbosity"),
-    }
-    return body | {key: value for key, value in renamed.items() if value is not None}
+class ChatCompletions(ModelApi):
+    path = "chat/completions"
+    key_variable = "OPENAI_API_KEY"
+    limit_key = "max_tokens"
+    stream_fields = {"stream": True, "stream_options": {"include_usage": True}}
+    history_key = "messages"
 
+    def encode(self, request: ModelRequest) -> Json:
+        body = dict(request.fields)
+        for key in _RESPONSES_ONLY:
+            if body.pop(key, None):
+                raise _no_form(repr(key))
+        if body.pop("truncation", "disabled") != "disabled":
+            raise _no_form("'truncation'")
+        items, instructions = body.pop("input", []), body.pop("instructions", None)
+        messages = list(_messages(_with_instructions(items, instructions), request.reasoning_field))
+        if request.omit_nulls:
+            messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        body["messages"] = messages
+        if tools := body.pop("tools", None):
+            body["tools"] = [_tool(tool) for tool in tools]
+            if isinstance(body.get("tool_choice"), dict):
+                body["tool_choice"] = _tool(body["tool_choice"])
+        else:
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
+        text = body.pop("text", {})
+        renamed = {
+            "max_tokens": body.pop("max_output_tokens", None),
+            "reasoning_effort": body.pop("reasoning", {}).get("effort"),
+            "response_format": _response_format(text.get("format")),
+            "verbosity": text.get("verbosity"),
+        }
+        return body | {key: value for key, value in renamed.items() if value is not None}
 
-def decode(body: Json, label: str) -> Answer:
-    choice = body["choices"][0]
-    message = choice["message"]
-    by_proxy = choice | (choice.get("provider_specific_fields") or {})
-    ending = ending_of(choice.get("finish_reason"), by_proxy.get("native_finish_reason"))
-    if not ending and message.get("refusal"):
-        ending = REFUSAL
-    thought, text, field = _split_reasoning(message)
-    items: list[Json] = []
-    if thought:
-        summary = [{"type": "summary_text", "text": thought}]
-        items.append({"type": "reasoning", "id": f"rs_{label}", "summary": summary})
-    if text.strip() or not (thought or message.get("tool_calls")):
-        items.append(assistant_message(f"msg_{label}", text))
-    items += (
-        function_call(call.get("id") or f"call_{label}_{n}", call.get("function") or {})
-        for n, call in enumerate(message.get("tool_calls") or [])
-    )
-    tokens = take_tokens(message) or _take_token_ids(body, choice)
-    reply = Reply(
-        raw=body,
-        details=details(body, label, ending, ("prompt", "completion")),
-        reasoning_field=field,
-        echo=_echo(message, _assistant_message(items, field)) or None,
-        ending=ending,
-        tokens=tokens,
-    )
-    return check_sampled(Answer(tuple(items), reply))
+    def decode(self, body: Json, label: str) -> Answer:
+        choice = body["choices"][0]
+        message = choice["message"]
+        by_proxy = choice | (choice.get("provider_specific_fields") or {})
+        ending = ending_of(choice.get("finish_reason"), by_proxy.get("native_finish_reason"))
+        if not ending and message.get("refusal"):
+            ending = REFUSAL
+        thought, text, field = _split_reasoning(message)
+        items: list[Json] = []
+        if thought:
+            summary = [{"type": "summary_text", "text": thought}]
+            items.append({"type": "reasoning", "id": f"rs_{label}", "summary": summary})
+        if text.strip() or not (thought or message.get("tool_calls")):
+            items.append(assistant_message(f"msg_{label}", text))
+        items += (
+            function_call(call.get("id") or f"call_{label}_{n}", call.get("function") or {})
+            for n, call in enumerate(message.get("tool_calls") or [])
+        )
+        tokens = take_tokens(message) or _take_token_ids(body, choice)
+        reply = Reply(
+            raw=body,
+            details=details(body, label, ending, ("prompt", "completion")),
+            reasoning_field=field,
+            echo=_echo(message, _assistant_message(items, field)) or None,
+            ending=ending,
+            tokens=tokens,
+        )
+        return check_sampled(Answer(tuple(items), reply))
+
+    async def assemble(self, events: AsyncIterator[Json]) -> Json:
+        whole: Json = {}
+        async for chunk in events:
+            if chunk.get("error"):
+                return {"error": chunk["error"]}
+            deltas.merge(whole, chunk)
+        for choice in whole.get("choices", ()):
+            choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
+        return dict(deltas.joined(whole) | {"object": "chat.completion"})
+
+    def tool_names(self, body: Json) -> list[str]:
+        return [str((tool.get("function") or tool).get("name")) for tool in body.get("tools") or ()]
+
+    def read_request(self, body: Json) -> Iterator[Json]:
+        for given in body["messages"]:
+            role, content = given.get("role"), given_content(given.get("content"))
+            if role == "tool":
+                id = str(given.get("tool_call_id"))
+                yield {"type": "function_call_output", "call_id": id, "output": content}
+            elif role == "assistant":
+                yield assistant_message("msg_given", "") | {"content": content}
+                with suppress(TypeError, AttributeError):
+                    for call in given.get("tool_calls") or ():
+                        yield function_call(call.get("id"), call.get("function"))
+            elif role in ("system", "developer", "user"):
+                yield user_message(content) | {"role": role}
+
+    def events(self, request: Json, reply: Json) -> Iterator[str]:
+        options = request.get("stream_options")
+        chunks = _chunks(reply, isinstance(options, dict) and bool(options.get("include_usage")))
+        return (f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
+
+    def as_cut_off(self, reply: Json) -> Json:
+        first, *others = reply["choices"]
+        return reply | {"choices": [first | {"finish_reason": "length"}, *others]}
 
 
 def _take_token_ids(body: Json, choice: Json) -> Tokens | None:
@@ -246,3 +299,17 @@ def _no_form(what: str) -> ValueError:
     return ValueError(
         f"Chat Completions has no form for {what}. Remove it, or set model.api to responses"
     )
+
+
+def _chunks(reply: Json, usage: bool) -> Iterator[Json]:
+    about = {k: v for k, v in reply.items() if k != "usage"} | {"object": "chat.completion.chunk"}
+    for n, choice in enumerate(reply["choices"]):
+        delta, index = dict(choice["message"]), choice.get("index", n)
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [call | {"index": i} for i, call in enumerate(calls)]
+        rest = {key: value for key, value in choice.items() if key != "message"}
+        yield about | {"choices": [rest | {"index": index, "delta": delta, "finish_reason": None}]}
+        end = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+        yield about | {"choices": [end]}
+    if usage:
+        yield about | {"choices": [], "usage": reply.get("usage")}

@@ -6,9 +6,9 @@ Each of these refusals comes before any sampling, so asking again is no second s
 import re
 from dataclasses import dataclass
 
-from perdure.core.errors import Fault
+from perdure.core.errors import Fault, FaultKind
 from perdure.core.types import Json
-from perdure.models.faults import REJECTED
+from perdure.models.api import ModelApi
 from perdure.models.finish import OVERFLOW
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -31,18 +31,18 @@ class Dialect:
     completion_tokens: bool = False
     """Whether the output limit has to be called `max_completion_tokens`."""
 
-    def worded(self, body: Json, stream: bool | None) -> Json:
+    def worded(self, api: ModelApi, body: Json, stream: bool | None) -> Json:
         body = dict(body)
         if self.completion_tokens and "max_tokens" in body:
             body["max_completion_tokens"] = body.pop("max_tokens")
         if (self.stream and self.can_stream) if stream is None else stream:
-            body["stream"] = True
-            if self.stream_options and "messages" in body:
-                body["stream_options"] = {"include_usage": True}
+            body |= api.stream_fields
+            if not self.stream_options:
+                body.pop("stream_options", None)
         return body
 
     def learn(self, sent: Json, fault: Fault) -> None:
-        if fault.kind != REJECTED:
+        if fault.kind != FaultKind.MODEL_REJECTED:
             return
         if "max_tokens" in sent and re.search(r"use .?max_completion_tokens", fault.said, re.I):
             self.completion_tokens = True

@@ -7,16 +7,13 @@ import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from perdure.core.errors import Fault, Permanent, Transient, Unavailable
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.text import one_line, redact
 from perdure.core.types import Json
-from perdure.journal.run import FORBIDDEN, REFUSED
 from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE, PutOff
 
-BUSY = "model_busy"
-REJECTED = "model_rejected"
 MAX_WAIT = 120
-_ERROR, _PAUSED = "model_error", "paused"
+_PAUSED = "paused"
 
 _CODES = {
     code: kind
@@ -26,10 +23,12 @@ _CODES = {
         FILTERED: "content_filter content_policy_violation responsibleaipolicyviolation "
         "invalid_prompt moderation_blocked image_content_policy_violation data_inspection_failed",
         UNPARSEABLE: "tool_use_failed output_parse_failed",
-        REFUSED: "invalid_api_key authentication_error model_not_found insufficient_quota "
-        "budget_exceeded billing_hard_limit_reached billing_not_active",
-        BUSY: "rate_limit_exceeded rate_limit_error overloaded_error server_is_overloaded",
-        REJECTED: "invalid_image invalid_image_format invalid_image_url invalid_base64_image",
+        FaultKind.MODEL_REFUSED: "invalid_api_key authentication_error model_not_found "
+        "insufficient_quota budget_exceeded billing_hard_limit_reached billing_not_active",
+        FaultKind.MODEL_BUSY: "rate_limit_exceeded rate_limit_error overloaded_error "
+        "server_is_overloaded",
+        FaultKind.MODEL_REJECTED: "invalid_image invalid_image_format invalid_image_url "
+        "invalid_base64_image",
     }.items()
     for code in codes.split()
 }
@@ -82,7 +81,7 @@ def classify(url: str, status: int | None, body: str, retry_after: str | None) -
     said = re.split(r"""input\\?["']:""", body[:4000])[0]
     kind = _by_code(error) or _by_status(status or _status_in(error), said)
     # This is OpenAI's word for a request that alone is over the rate limit, so no wait can help.
-    if kind == BUSY and "request too large" in said.lower():
+    if kind == FaultKind.MODEL_BUSY and "request too large" in said.lower():
         kind = OVERFLOW
     fault = _fault(kind, cause, _wait(retry_after))
     fault.said = message
@@ -97,9 +96,9 @@ def _by_code(error: Json) -> str | None:
 
 def _by_status(status: int, said: str) -> str:
     if status < 400 or status in (401, 402, 404, 405) or _SPENT.search(said):
-        return REFUSED
+        return FaultKind.MODEL_REFUSED
     if status == 429:
-        return BUSY
+        return FaultKind.MODEL_BUSY
     if status == 413:
         return OVERFLOW
     if status == 503:
@@ -107,23 +106,27 @@ def _by_status(status: int, said: str) -> str:
     if _MODEL_MISWROTE.search(said):
         return UNPARSEABLE
     if _MISCONFIGURED.search(said):
-        return REFUSED
+        return FaultKind.MODEL_REFUSED
     # No 5xx is an overflow: llama.cpp words a cache that other requests have filled the same way.
     if status in (408, 425) or status >= 500:
-        return _PAUSED if _AWAY_BEHIND.search(said) else _ERROR
+        return _PAUSED if _AWAY_BEHIND.search(said) else FaultKind.MODEL_ERROR
     if _FLAGGED.search(said):
         return FILTERED
     if status == 403:
-        return FORBIDDEN
-    return OVERFLOW if _CONTEXT_FULL.search(said) else REJECTED
+        return FaultKind.MODEL_FORBIDDEN
+    return OVERFLOW if _CONTEXT_FULL.search(said) else FaultKind.MODEL_REJECTED
 
 
 def _fault(kind: str, cause: str, wait: float | None) -> Fault:
-    if kind == BUSY:
+    if kind == FaultKind.MODEL_BUSY:
         return Unavailable(kind, cause, retry_after=wait)
     if kind == _PAUSED:
-        return PutOff(_ERROR, cause, retry_after=wait)
-    return Transient(kind, cause, retry_after=wait) if kind == _ERROR else Permanent(kind, cause)
+        return PutOff(FaultKind.MODEL_ERROR, cause, retry_after=wait)
+    return (
+        Transient(kind, cause, retry_after=wait)
+        if kind == FaultKind.MODEL_ERROR
+        else Permanent(kind, cause)
+    )
 
 
 def _error_in(body: str) -> Json:

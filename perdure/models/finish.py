@@ -1,6 +1,6 @@
 """What a reply's finish reason means. Only one that is known to be normal is normal."""
 
-from perdure.core.errors import Transient
+from perdure.core.errors import FaultKind, Transient
 
 CUT_OFF = "max_output_tokens"
 OVERFLOW = "context_overflow"
@@ -40,7 +40,7 @@ def ending_of(reason: object, native: object = None) -> str | None:
     """
     words = [_word(reason), *([_word(native)] if native else [])]
     if abort := next((word for word in words if word in _ABORTS), None):
-        raise PutOff("model_error", f"The model server aborted the call, with {abort!r}.")
+        raise PutOff(FaultKind.MODEL_ERROR, f"The model server aborted the call, with {abort!r}.")
     outer = _ENDINGS.get(words[0])
     if not outer and (unknown := [word for word in words if word not in _ENDINGS]):
         raise ValueError(f"its finish reason, {unknown[0]!r}, is no normal end")

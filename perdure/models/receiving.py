@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from perdure.core.errors import Permanent, Transient
+from perdure.core.errors import FaultKind, Permanent, Transient
 from perdure.core.text import one_line, parse_json, redact, well_formed
-from perdure.models.faults import classify
-from perdure.models.streams import events
-from perdure.models.wire import Answer, ModelApi
+from perdure.core.types import Json
+from perdure.models.answer import Answer
+from perdure.models.api import ModelApi
 
 MAX_REPLY = 64 * 1024 * 1024
 MAX_STREAM = 4 * MAX_REPLY
@@ -28,9 +28,22 @@ async def read_body(response: httpx.Response, api: ModelApi | None) -> str:
         body = await api.assemble(events(_up_to(MAX_STREAM, response)))
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{response.url} sent a stream that cannot be read ({error_name(error)})."
-        raise Transient("model_bad_reply", cause) from None
+        raise Transient(FaultKind.MODEL_BAD_REPLY, cause) from None
     # A character may have been split between two events.
     return well_formed(json.dumps(body, ensure_ascii=False))
+
+
+async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
+    """The JSON in each server-sent event. Raises ValueError."""
+    pending = bytearray()
+    async for chunk in chunks:
+        pending += chunk
+        if b"\n" in chunk:
+            *lines, pending = pending.split(b"\n")
+            for line in lines:
+                field, _, data = line.decode(errors="replace").partition(":")
+                if field == "data" and data.strip() not in ("", "[DONE]"):
+                    yield json.loads(data)
 
 
 async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
@@ -38,7 +51,7 @@ async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
     async for chunk in response.aiter_bytes():
         if (size := size + len(chunk)) > most:
             raise Permanent(
-                "model_bad_reply", f"{response.url} sent over {most >> 20} MiB, the limit."
+                FaultKind.MODEL_BAD_REPLY, f"{response.url} sent over {most >> 20} MiB, the limit."
             )
         yield chunk
 
@@ -48,12 +61,17 @@ def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
         body = parse_json(text)
         # Some gateways send an error with status 200, and a stream has no other way to.
         if body.get("error") and not body.get("choices"):
-            raise classify(url, None, json.dumps({"error": body["error"]}), None)
-        return api.decode(body, label)
+            raise api.classify(url, None, json.dumps({"error": body["error"]}), None)
+        answer = api.decode(body, label)
+        if api.relaying:
+            # Decoding moves the token ids out of a body, and an agent may read any of it.
+            whole = answer.reply.model_copy(update={"raw": parse_json(text), "echo": None})
+            return Answer(answer.items, whole)
+        return answer
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         sent = one_line(redact(text[:4000]), 300)
         cause = f"{url} sent no usable reply ({error_name(error)}): {sent}"
-        raise Transient("model_bad_reply", cause) from None
+        raise Transient(FaultKind.MODEL_BAD_REPLY, cause) from None
 
 
 def error_name(error: Exception) -> str:

@@ -3,27 +3,26 @@
 import hashlib
 
 from perdure.core.types import Json
-from perdure.models import chat, responses
-from perdure.models.wire import ModelApi
+from perdure.models.api import ModelApi, ModelRequest, api_of
 from perdure.recipe.rows import extra_body_of
 from perdure.recipe.sampling import SPELLINGS, sampling
 from perdure.recipe.schema import ModelSpec
 
-APIS: dict[str, ModelApi] = {"chat": chat, "responses": responses}
 SPARSE = "_sparse"
 """In an agent's request: leave a message's null fields out, as LiteLLM does."""
 _TEMPLATE = "chat_template_kwargs"
 
 
-def passed_on(model: ModelSpec, params: Json, api: str, request: Json) -> Json:
+def passed_on(model: ModelSpec, params: Json, api: ModelApi, request: Json) -> Json:
     """A request that an agent wrote itself. Its own sampling gives way only to the flags."""
     extra = extra_body(model, params)
     body = {key: value for key, value in extra.items() if key not in SPELLINGS} | request
-    limit = "max_completion_tokens" if "max_completion_tokens" in extra else "max_tokens"
+    renamed = api.limit_key == "max_tokens" and "max_completion_tokens" in extra
+    limit = "max_completion_tokens" if renamed else api.limit_key
     for name, value in sampling(model, params).items():
         given = [key for key in SPELLINGS if SPELLINGS[key] == name and body.get(key) is not None]
         if not given:
-            body[limit if (api, name) == ("chat", "max_output_tokens") else name] = value
+            body[limit if name == "max_output_tokens" else name] = value
         elif getattr(model.override, name) is not None:
             body |= dict.fromkeys(given, value)
     return _unstreamed(body | ({"model": model.name} if model.name else {}))
@@ -37,9 +36,8 @@ def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Js
         own["metadata"] = metadata
     if model.name:
         own["model"] = model.name
-    body = APIS[model.api].encode(own | sampling(model, request), reasoning_field)
-    if request.get(SPARSE) and "messages" in body:
-        body["messages"] = [{k: v for k, v in m.items() if v is not None} for m in body["messages"]]
+    fields = own | sampling(model, request)
+    body = api_of(model).encode(ModelRequest(fields, reasoning_field, bool(request.get(SPARSE))))
     # Some servers take the output limit only under this name, so whoever uses it keeps it.
     if "max_completion_tokens" in extra | request and "max_tokens" in body:
         body["max_completion_tokens"] = body.pop("max_tokens")

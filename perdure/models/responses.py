@@ -1,43 +1,95 @@
 """The Responses API, which is also the form that transcripts are kept in."""
 
-from perdure.core.items import ECHO, type_of
+import json
+from collections.abc import AsyncIterator, Iterator
+
+from perdure.core.errors import FaultKind
+from perdure.core.items import assistant_message, type_of, user_message
 from perdure.core.reply import Reply
 from perdure.core.types import Json
-from perdure.models import streams
+from perdure.models.answer import (
+    Answer,
+    check_sampled,
+    details,
+    function_call,
+    given_content,
+    take_tokens,
+)
+from perdure.models.api import ModelApi, ModelRequest
 from perdure.models.finish import CUT_OFF, REFUSAL, PutOff, ending_of
-from perdure.models.wire import Answer, check_sampled, details, function_call, take_tokens
 
-PATH = "responses"
-assemble = streams.response
+_NO_BACKGROUND = "`background` is not supported: each model call waits for its reply"
 
 
-def encode(request: Json, reasoning_field: str | None) -> Json:
-    if request.get("background"):
-        raise ValueError("`background` is not supported: each model call waits for its reply")
-    # A fork may have begun on a Chat Completions server.
-    if isinstance(items := request.get("input"), list) and any(ECHO in item for item in items):
-        return request | {"input": [{k: v for k, v in i.items() if k != ECHO} for i in items]}
-    return request
+class Responses(ModelApi):
+    path = "responses"
+    key_variable = "OPENAI_API_KEY"
+    stream_fields = {"stream": True}
+    history_key = "input"
 
+    def encode(self, request: ModelRequest) -> Json:
+        if request.fields.get("background"):
+            raise ValueError(_NO_BACKGROUND)
+        listed = isinstance(request.fields.get("input"), list)
+        return request.fields | {"input": request.items} if listed else request.fields
 
-def decode(body: Json, label: str) -> Answer:
-    status = body.get("status") or "completed"
-    if status == "cancelled":
-        raise PutOff("model_error", "The model server cancelled the call.")
-    if status not in ("completed", "incomplete") or not isinstance(body["output"], list):
-        raise ValueError(f"its status is {status!r}")
-    tokens = take_tokens(body["output"][-1]) if body["output"] else None
-    items = tuple(_item(item, f"call_{label}_{n}") for n, item in enumerate(body["output"]))
-    reason = (body.get("incomplete_details") or {}).get("reason")
-    ending = ending_of(reason or CUT_OFF) if reason or status == "incomplete" else None
-    parts = (part for item in items if item["type"] == "message" for part in item["content"])
-    if not ending and any(part.get("type") == "refusal" for part in parts):
-        ending = REFUSAL
-    about = details(body, label, ending, ("input", "output"))
-    if ending == CUT_OFF and not reason and not items:
-        raise ValueError("it is incomplete, with no output and no reason")
-    reply = Reply(raw=body, details=about, ending=ending, tokens=tokens)
-    return check_sampled(Answer(items, reply))
+    def decode(self, body: Json, label: str) -> Answer:
+        status = body.get("status") or "completed"
+        if status == "cancelled":
+            raise PutOff(FaultKind.MODEL_ERROR, "The model server cancelled the call.")
+        if status not in ("completed", "incomplete") or not isinstance(body["output"], list):
+            raise ValueError(f"its status is {status!r}")
+        tokens = take_tokens(body["output"][-1]) if body["output"] else None
+        items = tuple(_item(item, f"call_{label}_{n}") for n, item in enumerate(body["output"]))
+        reason = (body.get("incomplete_details") or {}).get("reason")
+        ending = ending_of(reason or CUT_OFF) if reason or status == "incomplete" else None
+        parts = (part for item in items if item["type"] == "message" for part in item["content"])
+        if not ending and any(part.get("type") == "refusal" for part in parts):
+            ending = REFUSAL
+        about = details(body, label, ending, ("input", "output"))
+        if ending == CUT_OFF and not reason and not items:
+            raise ValueError("it is incomplete, with no output and no reason")
+        reply = Reply(raw=body, details=about, ending=ending, tokens=tokens)
+        return check_sampled(Answer(items, reply))
+
+    async def assemble(self, events: AsyncIterator[Json]) -> Json:
+        """The last event holds the whole reply."""
+        last: Json = {"status": "in_progress"}
+        async for event in events:
+            if event.get("type") == "error" or event.get("error"):
+                return {"error": event.get("error") or event}
+            last = event.get("response") or last
+        return last
+
+    def tool_names(self, body: Json) -> list[str]:
+        return [str(tool.get("name")) for tool in body.get("tools") or ()]
+
+    def read_request(self, body: Json) -> Iterator[Json]:
+        history = body["input"]
+        for given in history if isinstance(history, list) else [user_message(history)]:
+            role, content = given.get("role"), given_content(given.get("content"))
+            if (kind := type_of(given)) == "function_call_output":
+                output = given_content(given.get("output"))
+                yield {"type": kind, "call_id": str(given.get("call_id")), "output": output}
+            elif kind == "function_call":
+                yield function_call(given.get("call_id"), given)
+            elif role == "assistant":
+                yield assistant_message("msg_given", "") | {"content": content}
+            elif role in ("system", "developer", "user"):
+                yield user_message(content) | {"role": role}
+
+    def check_request(self, body: Json) -> None:
+        if not isinstance(body.get("input"), str):
+            super().check_request(body)
+        if body.get("background"):
+            raise ValueError(_NO_BACKGROUND)
+
+    def events(self, request: Json, reply: Json) -> Iterator[str]:
+        for n, event in enumerate(_events(reply)):
+            yield f"event: {event['type']}\ndata: {json.dumps(event | {'sequence_number': n})}\n\n"
+
+    def as_cut_off(self, reply: Json) -> Json:
+        return reply | {"status": "incomplete", "incomplete_details": {"reason": CUT_OFF}}
 
 
 def _item(item: Json, spare_id: str) -> Json:
@@ -57,3 +109,41 @@ def _part(part: Json) -> Json:
     """Gym refuses text without its list of annotations."""
     is_text = part.get("type") == "output_text"
     return part | {"annotations": part.get("annotations") or []} if is_text else part
+
+
+def _events(reply: Json) -> Iterator[Json]:
+    begun: Json = reply | {"status": "in_progress", "output": [], "usage": None}
+    yield {"type": "response.created", "response": begun}
+    yield {"type": "response.in_progress", "response": begun}
+    for n, item in enumerate(reply["output"]):
+        at = {"output_index": n, "item_id": item.get("id")}
+        blank, within = _within(item)
+        yield {"type": "response.output_item.added", "output_index": n, "item": item | blank}
+        yield from (event | at for event in within)
+        yield {"type": "response.output_item.done", "output_index": n, "item": item}
+    ending = "incomplete" if reply.get("status") == "incomplete" else "completed"
+    yield {"type": f"response.{ending}", "response": reply}
+
+
+def _within(item: Json) -> tuple[Json, list[Json]]:
+    """What an item lacks when it is announced, and the events that then supply it."""
+    match item:
+        case {"type": "function_call", "arguments": str(text)}:
+            kind = "response.function_call_arguments"
+            done = {"type": f"{kind}.done", "arguments": text, "name": item.get("name")}
+            return {"arguments": ""}, [{"type": f"{kind}.delta", "delta": text}, done]
+        case {"type": "message", "content": list(parts)}:
+            inner = [
+                e | {"content_index": n} for n, part in enumerate(parts) for e in _part_events(part)
+            ]
+            return {"content": []}, inner
+    return {}, []
+
+
+def _part_events(part: Json) -> Iterator[Json]:
+    is_text = part.get("type") == "output_text"
+    yield {"type": "response.content_part.added", "part": part | ({"text": ""} if is_text else {})}
+    if is_text:
+        yield {"type": "response.output_text.delta", "delta": part.get("text"), "logprobs": []}
+        yield {"type": "response.output_text.done", "text": part.get("text"), "logprobs": []}
+    yield {"type": "response.content_part.done", "part": part}

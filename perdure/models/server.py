@@ -1,4 +1,4 @@
-"""One OpenAI-compatible server. A call is sampled once: retrying is Temporal's job."""
+"""One model server. A call is sampled once: retrying is Temporal's job."""
 
 import asyncio
 import json
@@ -11,17 +11,17 @@ import httpx
 from cachetools import LRUCache
 from httpx_aiohttp import HttpxAiohttpClient
 
-from perdure.core.errors import BadInput, Permanent, Transient, Unavailable
+from perdure.core.errors import BadInput, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.log import log
 from perdure.core.text import one_line, parse_json, redact
 from perdure.core.types import Json
 from perdure.core.urls import possible_bases, proxy_for
 from perdure.models.access import headers_for
+from perdure.models.answer import Answer
+from perdure.models.api import ModelApi
 from perdure.models.dialect import Dialect, fitted, output_limit
-from perdure.models.faults import BUSY, REJECTED, classify
 from perdure.models.finish import CUT_OFF, OVERFLOW, PutOff
 from perdure.models.receiving import decoded, error_name, is_stream, read_body
-from perdure.models.wire import Answer, ModelApi
 from perdure.recipe.schema import ModelSpec
 
 _CUT = (408, 504, 524)
@@ -39,7 +39,7 @@ _NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 
 
 class ModelServer:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, http: httpx.AsyncClient | None = None) -> None:
         self.url = url
         self.models: list[str] = []
         self.up = asyncio.Event()
@@ -52,7 +52,7 @@ class ModelServer:
         self.calls: set[asyncio.Timeout] = set()
         self._give_up, self._quiet_since = GIVE_UP, -math.inf
         self.use(ModelSpec())
-        self._http = HttpxAiohttpClient(
+        self._http = http or HttpxAiohttpClient(
             proxy=proxy_for(url),
             trust_env=False,
             verify=httpx.create_ssl_context(),
@@ -75,7 +75,7 @@ class ModelServer:
         if trouble := await asyncio.shield(self._probe):
             self.up.clear()
             self._waiting.clear()
-            raise Unavailable("model_down", f"The model server at {self.url} {trouble}.")
+            raise Unavailable(FaultKind.MODEL_DOWN, f"The model server at {self.url} {trouble}.")
         self.up.set()
 
     def silence(self) -> float:
@@ -91,7 +91,7 @@ class ModelServer:
         """Raise Unavailable if the server serves nobody. Not for ever: it may be their requests."""
         if at_least <= (silent := self.silence()) < _PATIENCE:
             cause = f"The model server at {self.url} has answered no call for {silent:.0f} s."
-            raise Unavailable("model_down", f"{cause} {sign}", retry_after=retry_after)
+            raise Unavailable(FaultKind.MODEL_DOWN, f"{cause} {sign}", retry_after=retry_after)
 
     async def watch(self) -> None:
         """Probe while the server is down or has gone quiet. Otherwise calls show how it is."""
@@ -122,15 +122,15 @@ class ModelServer:
         dialect = self._dialects.setdefault(body.get("model"), Dialect(self.url[:6] == "https:"))
         fits = None
         while True:
-            sent = dialect.worded(fits or body, model.stream)
+            sent = dialect.worded(api, fits or body, model.stream)
             try:
                 answer = await self._complete(api, sent, (caller, turn), model, dialect)
             except Permanent as refusal:
-                if refusal.kind not in (REJECTED, OVERFLOW):
+                if refusal.kind not in (FaultKind.MODEL_REJECTED, OVERFLOW):
                     raise
                 dialect.learn(sent, refusal)
                 fits = fitted(fits or body, refusal) or fits
-                if dialect.worded(fits or body, model.stream) == sent:
+                if dialect.worded(api, fits or body, model.stream) == sent:
                     raise
             else:
                 return _with_true_ending(answer, output_limit(sent), window_is_limit=bool(fits))
@@ -141,7 +141,7 @@ class ModelServer:
             text = (await self._send(route, body, self._model))[1]
         except _NETWORK_ERRORS as error:
             raise Transient(
-                "model_error", f"{self.url} does not answer: {error_name(error)}"
+                FaultKind.MODEL_ERROR, f"{self.url} does not answer: {error_name(error)}"
             ) from None
         with suppress(ValueError, TypeError):
             return dict(parse_json(text))
@@ -155,26 +155,30 @@ class ModelServer:
         model: ModelSpec,
         dialect: Dialect,
     ) -> Answer:
-        url, began = f"{self._bases[0]}/{api.PATH}", time.monotonic()
+        url, began = f"{self._bases[0]}/{api.path}", time.monotonic()
         self._waiting.setdefault(call[0], began)
         try:
             response, text = await self._call(api, body, model)
         except _NETWORK_ERRORS as error:
             await self.check()
             dialect.stream |= time.monotonic() - began > _IDLE
-            raise Transient("model_error", f"{url} dropped the call: {error_name(error)}") from None
+            raise Transient(
+                FaultKind.MODEL_ERROR, f"{url} dropped the call: {error_name(error)}"
+            ) from None
         if (status := response.status_code) < 500:
             self._waiting.clear()
             self._quiet_since = time.monotonic()
         dialect.stream |= status in _CUT or (status >= 500 and time.monotonic() - began > _IDLE)
         try:
             if not response.is_success:
-                raise classify(url, status, text, response.headers.get("retry-after"))
+                raise api.classify(url, status, text, response.headers.get("retry-after"))
             return decoded(api, url, text, str(call[1]))._replace(streamed=is_stream(response))
         except Transient as fault:
             await self.check()
             if isinstance(fault, PutOff) and self._put_off_for(call) < _LONGEST_PAUSE:
-                raise Unavailable(BUSY, str(fault), retry_after=fault.retry_after) from None
+                raise Unavailable(
+                    FaultKind.MODEL_BUSY, str(fault), retry_after=fault.retry_after
+                ) from None
             if status == 502:
                 self.check_silence(0, str(fault), fault.retry_after)
             raise
@@ -190,7 +194,7 @@ class ModelServer:
                 self._quiet_since = time.monotonic()
             self.calls.add(call)
             try:
-                return await self._send(api.PATH, body, model, api)
+                return await self._send(api.path, body, model, api)
             finally:
                 self.calls.discard(call)
 

@@ -64,11 +64,13 @@ class Sampling(Section):
     max_output_tokens: Whole | None = None
 
 
-class ModelSpec(Section):
+class ModelSpec(PluginSection):
+    SEAM, KEY = registry.MODEL_APIS, "api"
+
     name: str | None = None
     url: Annotated[Annotated[str, AfterValidator(check_model_url)] | None, MAY_CHANGE] = None
     pool: Annotated[str, Field(pattern=POOL_NAME)] = "default"
-    api: Literal["chat", "responses"] = "chat"
+    api: str = "chat"
     sampling: Sampling = Sampling()
     """Gives way to a row's own values."""
     override: Sampling = Sampling()

@@ -16,7 +16,7 @@ _AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
 
 def watch(recipe: Recipe) -> None:
     """Have this process take the variables that the recipe names for keys."""
-    sections = {"model": recipe.model, **dict(recipe.plugin_sections())}
+    sections = dict(recipe.plugin_sections())
     for key, value in flatten({key: dict(part) for key, part in sections.items()}).items():
         name = key.rpartition(".")[2]
         if name == "key_variable" and value:

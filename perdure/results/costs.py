@@ -4,7 +4,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from perdure.journal.inherit import since_restart
-from perdure.journal.record import Record
+from perdure.journal.record import (
+    AgentMoved,
+    Branched,
+    Ended,
+    Lost,
+    Received,
+    Record,
+    Seeded,
+    ToolRan,
+    reply_in,
+)
 
 
 @dataclass
@@ -19,33 +29,39 @@ class Costs:
 
     def add(self, records: list[Record]) -> None:
         """An episode's. What it took over from a parent was neither spent nor saved here."""
-        first = max((n + 1 for n, record in enumerate(records) if record.branch), default=0)
+        first = max(
+            (n + 1 for n, record in enumerate(records) if isinstance(record, Branched)), default=0
+        )
         for record in records[first:]:
             self.seconds[record.step] = self.seconds.get(record.step, 0) + record.seconds
-            self.steps[record.step] += 1
+            if not isinstance(record, Received):
+                self.steps[record.step] += 1
         stands = len(records) - len(since_restart(records))
         breaks = [
             n
             for n, r in enumerate(records)
-            if r.crashes or r.lost or (r.step == "outcome" and n < len(records) - 1)
+            if r.crashes or isinstance(r, Lost) or (isinstance(r, Ended) and n < len(records) - 1)
         ]
         if not breaks:
             return
         kept = [r for r in records[max(first, stands) : breaks[-1]] if _is_work(r)]
-        caught_up = [r for r in records[max(stands, breaks[-1]) :] if r.replayed]
-        rebuilds = [n for n, record in enumerate(records) if record.rebuilt]
-        replays = sum(
-            r.step == "tool" and _is_work(r) for n in rebuilds for r in since_restart(records[:n])
-        )
-        thrown_away = sum(map(_is_work, records[:stands])) - sum(r.replayed for r in records)
+        caught_up = [r for r in records[max(stands, breaks[-1]) :] if _is_replayed(r)]
+        rebuilds = [
+            n for n, record in enumerate(records) if isinstance(record, Seeded) and record.rebuilt
+        ]
+        replays = sum(isinstance(r, ToolRan) for n in rebuilds for r in since_restart(records[:n]))
+        thrown_away = sum(map(_is_work, records[:stands])) - sum(map(_is_replayed, records))
         self.interrupted += 1
         self.kept += len(kept + caught_up)
-        self.repeated += (
-            sum(r.crashes + bool(r.lost) for r in records) + replays + max(thrown_away, 0)
-        )
-        for reply in filter(None, (record.reply for record in kept + caught_up)):
+        cut_off = sum(r.crashes for r in records) + sum(isinstance(r, Lost) for r in records)
+        self.repeated += cut_off + replays + max(thrown_away, 0)
+        for reply in filter(None, map(reply_in, kept + caught_up)):
             self.tokens_saved += (reply.details.get("usage") or {}).get("total_tokens", 0)
 
 
 def _is_work(record: Record) -> bool:
-    return bool(record.reply) or (record.step == "tool" and not record.lost)
+    return bool(reply_in(record)) or isinstance(record, ToolRan)
+
+
+def _is_replayed(record: Record) -> bool:
+    return isinstance(record, AgentMoved) and record.replayed

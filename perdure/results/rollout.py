@@ -4,13 +4,14 @@ import sys
 from collections import Counter
 from copy import deepcopy
 
+from perdure.core.errors import FaultKind
 from perdure.core.items import tool_fields
 from perdure.core.tokens import with_tokens
 from perdure.core.types import Failed, Failure, Json, Outcome, Response, Scored, Task
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.inputs import indices
 from perdure.journal.plan import Plan, Row
-from perdure.journal.record import Branch
+from perdure.journal.record import Branched, Ended
 from perdure.journal.run import Result
 from perdure.recipe.rows import PARAMS, params_of, prompt_of
 from perdure.recipe.sampling import sampling
@@ -34,7 +35,7 @@ _TOKENS = ("input_tokens", "output_tokens", "total_tokens")
 _OUTCOME_KEYS = ("response", "reward", "mask_sample", "failure_kind", "failure_reason", "perdure")
 
 
-def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
+def response_of(plan: Plan, row: Json, episode: EpisodeState) -> Json:
     """The last model response, with every new item as its output and the usage summed."""
     params, model = params_of(row), plan.recipe.model
     response: Json = {
@@ -43,31 +44,34 @@ def response_of(plan: Plan, row: Json, episode: Episode) -> Json:
         "created_at": 0,
         "status": "incomplete",
         "incomplete_details": None,
-        **episode.details,
-        "model": episode.details.get("model") or model.name or "",
-        "output": with_tokens(episode.items, episode.tokens, sending=False),
-        "usage": episode.usage,
-        **tool_fields(params, episode.tools or ()),
+        **episode.transcript.details,
+        "model": episode.transcript.details.get("model") or model.name or "",
+        "output": with_tokens(episode.transcript.items, episode.transcript.tokens, sending=False),
+        "usage": episode.transcript.usage,
+        **tool_fields(params, episode.transcript.tools or ()),
         **sampling(model, params),
     }
-    if episode.detached and "response" in episode.agent:
-        return dict(response | episode.agent["response"])
-    if why := NO_ANSWER.get(episode.termination or ""):
+    if episode.agent.response is not None:
+        return response | episode.agent.response
+    if why := NO_ANSWER.get(episode.agent.termination or ""):
         response["status"] = "incomplete"
         response["metadata"] = {
-            "ng_termination_reason": episode.termination,
+            "ng_termination_reason": episode.agent.termination,
             "ng_termination_message": why,
         }
-    elif episode.termination in _NO_LAST_REPLY:
+    elif episode.agent.termination in _NO_LAST_REPLY:
         response["status"] = "incomplete"
     return response
 
 
-def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
+def outcome_of(plan: Plan, row: Row, episode: EpisodeState) -> Outcome:
     response = response_of(plan, row.fields, episode)
     line = dict(row.fields)
-    if episode.observation:
-        prompt = list(episode.prompt) or [*prompt_of(row.fields), *episode.observation]
+    if episode.transcript.observation:
+        prompt = list(episode.transcript.prompt) or [
+            *prompt_of(row.fields),
+            *episode.transcript.observation,
+        ]
         line[PARAMS] = params_of(row.fields) | {"input": prompt}
     if episode.failure:
         own = _failure_fields(episode.failure, response)
@@ -78,8 +82,7 @@ def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
             "reward": verdict.reward if verdict else None,
             "mask_sample": bool(verdict and verdict.mask_sample),
         }
-    if episode.detached and "observations" in episode.agent:
-        own["ng_agent_observations"] = episode.agent["observations"]
+    own |= episode.agent.row_fields
     # A dataset made from earlier rollouts must not pass their outcomes off as this one's.
     taken = {*own, "perdure", *(_OUTCOME_KEYS if episode.failure else ())}
     line = {k: v for k, v in line.items() if k not in taken and not k.startswith("_ng_failure")}
@@ -102,10 +105,10 @@ def outcome_of(plan: Plan, row: Row, episode: Episode) -> Outcome:
     return Scored(*ended, line["reward"], line["mask_sample"])
 
 
-def result_of(row: Row, episode: Episode, round: int) -> Result:
-    verdict, usage = episode.verdict, episode.usage or {}
+def result_of(row: Row, episode: EpisodeState, round: int) -> Result:
+    verdict, usage = episode.verdict, episode.transcript.usage or {}
     tokens = {key: usage[key] for key in _TOKENS if key in usage}
-    numbers = (verdict.info if verdict else {}) | episode.agent.get("counts", {}) | tokens
+    numbers = (verdict.info if verdict else {}) | episode.agent.counts | tokens
     return Result(
         slot=(episode.id.task, episode.id.repeat),
         round=round,
@@ -115,13 +118,13 @@ def result_of(row: Row, episode: Episode, round: int) -> Result:
         reward=verdict.reward if verdict else None,
         masked=bool(verdict and verdict.mask_sample),
         failure=episode.failure,
-        left_open=bool(episode.left_open),
-        rebuilds=episode.rebuilds,
-        restarts=episode.restarts,
-        tool_errors=dict(Counter(episode.tool_errors)),
-        tools_worked=episode.tools_worked,
-        troubles=episode.troubles,
-        numbers=numbers_in(numbers | {"turns": episode.turns}),
+        left_open=bool(episode.tally.left_open),
+        rebuilds=episode.tally.rebuilds,
+        restarts=episode.tally.restarts,
+        tool_errors=dict(Counter(episode.tally.tool_errors)),
+        tools_worked=episode.tally.tools_worked,
+        troubles=episode.tally.troubles,
+        numbers=numbers_in(numbers | {"turns": episode.transcript.turns}),
     )
 
 
@@ -133,12 +136,12 @@ def numbers_in(fields: Json) -> dict[str, float]:
     }
 
 
-def _termination(episode: Episode) -> str:
-    return episode.failure.kind if episode.failure else str(episode.termination)
+def _termination(episode: EpisodeState) -> str:
+    return episode.failure.kind if episode.failure else str(episode.agent.termination)
 
 
 def _failure_fields(failure: Failure, response: Json) -> Json:
-    judge = failure.kind == "judge_failed"
+    judge = failure.kind == FaultKind.JUDGE_FAILED
     return {
         **({"mask_sample": True, "failure_kind": failure.kind} if judge else {}),
         "_ng_failure_class": failure.kind if judge else "environment_server_failed",
@@ -149,43 +152,43 @@ def _failure_fields(failure: Failure, response: Json) -> Json:
     }
 
 
-def _about(plan: Plan, episode: Episode) -> Json:
-    recorded = episode.agent.get("recorded", 0)
+def _about(plan: Plan, episode: EpisodeState) -> Json:
     where_true = {
-        "policy_versions": any(v is not None for v in episode.policy_versions)
-        and list(episode.policy_versions),
-        "first_difference": episode.difference and episode.difference.model_dump(),
-        "caught_up": episode.detached
-        and episode.restarts
-        and {"matched": episode.replayed, "recorded": recorded},
-        "exit_status": episode.agent.get("exit_status"),
-        "agent_logs": episode.agent_logs,
+        "policy_versions": any(v is not None for v in episode.transcript.policy_versions)
+        and list(episode.transcript.policy_versions),
+        "first_difference": episode.environment.difference
+        and episode.environment.difference.model_dump(),
+        "caught_up": episode.agent.external
+        and episode.tally.restarts
+        and {"matched": episode.agent.replayed, "recorded": episode.agent.external.recorded},
+        "exit_status": episode.agent.exit_status,
+        "agent_logs": episode.agent.logs,
         "failure": episode.failure and _brief(episode.failure),
-        "earlier_failures": [_brief(failure) for failure in episode.earlier_failures],
+        "earlier_failures": [_brief(failure) for failure in episode.tally.earlier_failures],
         "prompt": plan.prompt and f"{plan.prompt.name} ({plan.prompt.digest})",
-        "logs": episode.failure.logs if episode.failure else episode.logs,
-        "tool_errors": dict(Counter(episode.tool_errors)),
-        "token_breaks": list(episode.token_breaks),
-        "left_open": list(episode.left_open),
-        "amended": list(episode.last.amended if episode.last else ()),
+        "logs": episode.failure.logs if episode.failure else episode.verifier_logs,
+        "tool_errors": dict(Counter(episode.tally.tool_errors)),
+        "token_breaks": list(episode.transcript.token_breaks),
+        "left_open": list(episode.tally.left_open),
+        "amended": list(episode.last.amended if isinstance(episode.last, Ended) else ()),
     }
     return {
         "episode_id": str(episode.id),
         "termination": _termination(episode),
-        "turns": episode.turns,
-        **episode.agent.get("counts", {}),
+        "turns": episode.transcript.turns,
+        **episode.agent.counts,
         **(_lineage(episode.branch) if episode.branch else {}),
-        "retries": episode.retries,
-        "rebuilds": episode.rebuilds,
-        "restarts": episode.restarts,
-        "seconds": round(episode.seconds, 3),
+        "retries": episode.tally.retries,
+        "rebuilds": episode.tally.rebuilds,
+        "restarts": episode.tally.restarts,
+        "seconds": round(episode.tally.seconds, 3),
         **{key: value for key, value in where_true.items() if value},
     }
 
 
-def _lineage(branch: Branch) -> Json:
+def _lineage(branch: Branched) -> Json:
     own = {"parent_reward": branch.reward} if branch.turn is None else {"parent_turn": branch.turn}
-    return {"parent": branch.parent} | own
+    return {"parent": branch.source} | own
 
 
 def _brief(failure: Failure) -> Json:

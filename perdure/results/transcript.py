@@ -6,9 +6,23 @@ from typing import NamedTuple
 from perdure.core.items import reasoning_of, text_of, type_of
 from perdure.core.text import count, ending_of
 from perdure.core.types import EpisodeId, Json
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
-from perdure.journal.record import Record
+from perdure.journal.lifecycle import next_step
+from perdure.journal.record import (
+    AgentMoved,
+    AgentRecord,
+    ClosingRecord,
+    Ended,
+    Lost,
+    Received,
+    Record,
+    Seeded,
+    ToolRan,
+    Verified,
+    reply_in,
+    shown_in,
+)
 from perdure.recipe.rows import params_of, prompt_of
 from perdure.sandboxes import archives
 
@@ -34,51 +48,81 @@ async def transcript(journal: Journal, id: EpisodeId) -> Transcript:
     if instructions := params_of(row).get("instructions"):
         entries.append(Entry("instructions", instructions))
     entries += map(_item, prompt_of(row))
-    for record in await journal.records(id):
-        turn = 0 if record.restarted else turn + (record.reply is not None)
+    records = await journal.records(id)
+    for record in _with_replies_read(records):
+        if isinstance(record, Seeded) and record.restarted:
+            turn = 0
+        elif reply_in(record):
+            turn += 1
         entries += _step(record, turn)
     episode = await journal.as_judged(id)
-    last = episode.failure.logs if episode.failure else episode.logs
-    for logs in filter(None, (episode.agent_logs, last)):
+    last = episode.failure.logs if episode.failure else episode.verifier_logs
+    for logs in filter(None, (episode.agent.logs, last)):
         entries.append(Entry(None, "logs"))
         for info, content in archives.members(await journal.files(id.run).get(logs)):
-            shown = f"\n{ending_of(content.decode(errors='replace'), 4000)}"
-            entries.append(Entry("file", info.name + shown * (info.name in _SHOWN_LOGS)))
+            text = info.name
+            if info.name in _SHOWN_LOGS:
+                text += f"\n{ending_of(content.decode(errors='replace'), 4000)}"
+            entries.append(Entry("file", text))
     return Transcript(id, entries, _closing(episode))
 
 
-def _closing(episode: Episode) -> str:
+def _closing(episode: EpisodeState) -> str:
     if not episode.ended:
-        return f"Not finished. Its next step is {episode.due}."
+        return f"Not finished. Its next step is {next_step(episode)}."
     if episode.failure:
         return f"Failed at {episode.failure.step}: {episode.failure.cause}"
     reward = f"Reward {episode.verdict.reward:g}" if episode.verdict else "Not verified"
-    return f"{reward}, after {count(episode.turns, 'turn')}: {episode.termination}."
+    return (
+        f"{reward}, after {count(episode.transcript.turns, 'turn')}: {episode.agent.termination}."
+    )
+
+
+def _with_replies_read(records: list[Record]) -> Iterator[Record]:
+    """A reply that was stored before it was read shows as one step."""
+    unread = None
+    for record in records:
+        if isinstance(record, Received):
+            unread = record
+        elif unread and reply_in(record):
+            spent = {name: getattr(unread, name) for name in ("seconds", "retries")}
+            yield record.model_copy(update=spent)
+            unread = None
+        else:
+            yield record
+    if unread:
+        yield unread
 
 
 def _step(record: Record, turn: int) -> Iterator[Entry]:
-    name = f"model · turn {turn}" if record.reply else record.step.replace("_", " ")
-    name += ", from the record" * record.replayed
+    if isinstance(record, Ended):
+        if failure := record.failure:
+            yield Entry(None, f"failed · {failure.step} · {failure.kind}")
+            yield Entry("cause", failure.cause)
+        return
+    name = f"model · turn {turn}" if reply_in(record) else record.step.replace("_", " ")
+    if isinstance(record, AgentMoved) and record.replayed:
+        name += ", from the record"
+    if isinstance(record, Received):
+        name += ", not read by the agent"
     retried = f", attempt {record.retries + 1}" if record.retries else ""
-    if record.failure and record.step == "outcome":
-        yield Entry(None, f"failed · {record.failure.step} · {record.failure.kind}")
-        yield Entry("cause", record.failure.cause)
-    elif record.step != "outcome":
-        yield Entry(None, f"{name} ({record.seconds:.2f} s{retried})")
-    if record.lost:
-        yield Entry("state lost", record.lost.cause)
-    if record.rebuilt or record.restarted:
+    yield Entry(None, f"{name} ({record.seconds:.2f} s{retried})")
+    if isinstance(record, Seeded) and (record.rebuilt or record.restarted):
         yield Entry("recovery", "rebuilt by replay" if record.rebuilt else "begun again")
-    yield from map(_item, record.observation + record.prompt + record.items)
-    if record.tool_error:
-        cause = f": {record.trouble.cause}" if record.trouble else ""
-        yield Entry("tool error", record.tool_error + cause)
-    if record.termination:
-        yield Entry("ending", record.termination)
-    if verdict := record.verdict:
-        yield Entry("reward", f"{verdict.reward:g}{' (masked)' * verdict.mask_sample}")
-    if record.left_open:
-        yield Entry("left open", record.left_open)
+    yield from map(_item, record.items if isinstance(record, Received) else shown_in(record))
+    match record:
+        case Lost():
+            yield Entry("state lost", record.cause)
+        case ToolRan(tool_error=str(error)):
+            yield Entry(
+                "tool error", f"{error}: {record.trouble.cause}" if record.trouble else error
+            )
+        case Verified(verdict=verdict):
+            yield Entry("reward", f"{verdict.reward:g}{' (masked)' if verdict.mask_sample else ''}")
+        case Seeded(left_open=str(what)) | ClosingRecord(left_open=str(what)):
+            yield Entry("left open", what)
+    if isinstance(record, AgentRecord) and record.action.termination:
+        yield Entry("ending", record.action.termination)
 
 
 def _item(item: Json) -> Entry:

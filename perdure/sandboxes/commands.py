@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 
-from perdure.core.errors import Transient
+from perdure.core.errors import FaultKind, Transient
 from perdure.core.text import ending_of
-from perdure.sandboxes.sandbox import ERROR, HOME, Ran, Sandbox
+from perdure.sandboxes.sandbox import HOME, Ran, Sandbox
 
 KEPT = 64 * 1024
 """Bytes of output, from each end."""
@@ -77,7 +77,9 @@ async def run_once(sandbox: Sandbox, command: Command) -> Result:
             async with asyncio.timeout(wait + 120):
                 ran = await _enter(sandbox, "exec bash -s", script, command.user)
         except TimeoutError:
-            raise Transient(ERROR, f"{sandbox.id} has stopped answering.") from None
+            raise Transient(
+                FaultKind.SANDBOX_ERROR, f"{sandbox.id} has stopped answering."
+            ) from None
         if (report := _REPORT.search(ran.output)) and not ran.status:
             if report[1] != b"running":
                 return _result(report[1].decode(), int(report[2]), ran.output[report.end() :])
@@ -140,7 +142,7 @@ async def _enter(sandbox: Sandbox, script: str, stdin: bytes, user: str | None) 
         return await sandbox.run(f"echo entered; {script}", stdin, user=user)
     except Transient as fault:
         # Root has entered before, so if it cannot now, the list of users is gone.
-        if fault.kind == ERROR and _NO_USER.search(str(fault)):
+        if fault.kind == FaultKind.SANDBOX_ERROR and _NO_USER.search(str(fault)):
             if user not in (None, "root"):
                 await _enter(sandbox, ":", b"", "root")
                 raise
@@ -185,5 +187,5 @@ def _trouble(sandbox: Sandbox, ran: Ran) -> Exception:
     # The disk is the machine's, and others may have filled it.
     broken = ran.output.startswith(b"entered") or not ran.status or _NO_SHELL.search(said)
     if _DISK.search(ran.errors) or not broken:
-        return Transient(ERROR, f"{sandbox.id} cannot run a command: {said}")
+        return Transient(FaultKind.SANDBOX_ERROR, f"{sandbox.id} cannot run a command: {said}")
     return Wrecked(said)

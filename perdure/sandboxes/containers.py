@@ -6,8 +6,8 @@ import re
 import socket
 from typing import Literal
 
-from perdure.core.errors import Transient
-from perdure.core.plugins import Options
+from perdure.core import plugins
+from perdure.core.errors import FaultKind, Transient
 from perdure.core.text import ending_of
 from perdure.core.types import Json
 from perdure.recipe.schema import Pool
@@ -15,16 +15,7 @@ from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.images import Images
 from perdure.sandboxes.inside import socket_in
-from perdure.sandboxes.sandbox import (
-    ERROR,
-    Fetch,
-    Found,
-    Gone,
-    Label,
-    Ran,
-    Sandbox,
-    SandboxProvider,
-)
+from perdure.sandboxes.sandbox import Fetch, Found, Gone, Label, Ran, Sandbox, SandboxProvider
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 
 # As process 1 this shell cannot be killed from inside, and it reaps what commands leave behind.
@@ -45,7 +36,7 @@ class Containers(SandboxProvider):
 
     local = True
 
-    class Options(Options):
+    class Options(plugins.Options):
         engine: Literal["podman", "docker"] | None = None
 
     options: Options
@@ -95,7 +86,9 @@ class Containers(SandboxProvider):
             if await self._state(f"{id}.{MAIN}") != "running" and service == MAIN:
                 raise Gone(id)
             if ran.status in _ENGINE_FAILED and ran.errors and service == MAIN:
-                raise Transient(ERROR, f"Could not enter {id}: {ending_of(ran.errors, 500)}")
+                raise Transient(
+                    FaultKind.SANDBOX_ERROR, f"Could not enter {id}: {ending_of(ran.errors, 500)}"
+                )
         return ran
 
     async def socket(self, id: str) -> socket.socket:
@@ -168,7 +161,10 @@ class Containers(SandboxProvider):
             files = await fetch(spec.files)
             placed = await asyncio.to_thread(archives.placed, files, service.copies)
             if (ran := await self._engine.run("cp", "-", f"{container}:/", stdin=placed)).status:
-                raise Transient(ERROR, f"Could not copy into {name}: {ending_of(ran.errors, 500)}")
+                raise Transient(
+                    FaultKind.SANDBOX_ERROR,
+                    f"Could not copy into {name}: {ending_of(ran.errors, 500)}",
+                )
         await self._engine("start", container)
 
     async def _healthy(self, id: str, name: str, service: Service, image: str) -> None:
@@ -183,7 +179,7 @@ class Containers(SandboxProvider):
     async def _completed(self, container: str) -> None:
         if (status := (await self._engine("wait", container)).strip()) != "0":
             cause = f"{container} ended with status {status}.{await self._log(container)}"
-            raise Transient("sandbox_unhealthy", cause)
+            raise Transient(FaultKind.SANDBOX_UNHEALTHY, cause)
 
     async def _log(self, container: str) -> str:
         log = (await self._engine.run("logs", "--tail=20", container, merged=True)).errors
@@ -201,7 +197,9 @@ class Containers(SandboxProvider):
         # Docker says "no such file" of its socket, too.
         await self._engine.check()
         if not _ABSENT.search(ran.errors):
-            raise Transient(ERROR, f"Could not inspect {name}: {ending_of(ran.errors, 500)}")
+            raise Transient(
+                FaultKind.SANDBOX_ERROR, f"Could not inspect {name}: {ending_of(ran.errors, 500)}"
+            )
         return {}
 
     async def _parts(self, label: str) -> dict[str, list[str]]:

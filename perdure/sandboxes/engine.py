@@ -3,10 +3,10 @@
 import asyncio
 import shutil
 
-from perdure.core.errors import Transient, Unavailable
+from perdure.core.errors import FaultKind, Transient, Unavailable
 from perdure.core.text import ending_of
 from perdure.sandboxes.programs import run_program
-from perdure.sandboxes.sandbox import ERROR, MIB, Ran
+from perdure.sandboxes.sandbox import MIB, Ran
 
 ENGINES = ("podman", "docker")
 
@@ -27,7 +27,7 @@ class Engine:
         if not self.name:
             missing = self._wanted or "Neither podman nor docker"
             raise Unavailable(
-                "no_container_engine",
+                FaultKind.NO_CONTAINER_ENGINE,
                 f"{missing} is{' not' * bool(self._wanted)} on PATH. Install it, "
                 "or name another provider in the recipe's `sandboxes`.",
             )
@@ -39,13 +39,13 @@ class Engine:
         if ran.status:
             await self.check()
             cause = f"`{self.name} {arguments[0]}` failed: {ending_of(ran.errors, 1000)}"
-            raise Transient(ERROR, cause)
+            raise Transient(FaultKind.SANDBOX_ERROR, cause)
         return ran.output.decode(errors="replace")
 
     async def check(self) -> None:
         if (ran := await self.run("ps", "--quiet", "--last=1")).status:
             raise Unavailable(
-                "no_container_engine",
+                FaultKind.NO_CONTAINER_ENGINE,
                 f"{self.name} does not work: {ending_of(ran.errors, 300)}\n"
                 "Start or mend it, or choose another with --set sandboxes.cpu.engine=NAME.",
             )

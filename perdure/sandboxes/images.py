@@ -7,7 +7,7 @@ import re
 import shlex
 from collections import defaultdict
 
-from perdure.core.errors import Fault, Permanent, Transient
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient
 from perdure.core.text import ending_of
 from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
@@ -68,10 +68,10 @@ class Images:
                     )
             except TimeoutError:
                 cause = f"Building its image took over build_timeout_sec, {seconds:g} s."
-                raise Permanent("image_build_failed", cause) from None
+                raise Permanent(FaultKind.IMAGE_BUILD_FAILED, cause) from None
         if ran.status:
             await self._engine.check()
             cause = f"Its image did not build. The log ends: {ending_of(ran.errors, 1500)}"
-            fault: Fault = Permanent("image_build_failed", cause)
+            fault: Fault = Permanent(FaultKind.IMAGE_BUILD_FAILED, cause)
             fault.logs = archives.pack({"build.log": ran.errors.encode()})
             raise fault

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from perdure.core.errors import Permanent
+from perdure.core.errors import FaultKind, Permanent
 from perdure.core.text import ending_of
 
 _SEND = (
@@ -31,7 +31,7 @@ def socket_in(container: str, pid: int) -> socket.socket:
         return inside
     except OSError as error:
         raise Permanent(
-            "gateway_unreachable",
+            FaultKind.GATEWAY_UNREACHABLE,
             f"The gateway cannot listen inside the sandbox: {ending_of(str(error), 300)}. "
             "Set agent.gateway to an address of this machine that the sandbox can reach.",
         ) from None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from perdure.core.connections import Connections
-from perdure.core.errors import Fault, Permanent, Transient
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient
 from perdure.core.types import Json
 from perdure.recipe.schema import Pool, Pools
 from perdure.sandboxes.sandbox import SandboxProvider
@@ -58,7 +58,7 @@ async def remove_all(provider: Callable[[], SandboxProvider], owner: str, state:
         raise Transient(fault.kind, f"{', '.join(sorted(left))}: {fault}") from None
     if state.get("machine") not in (None, this_machine()) and state["sandbox"] not in found:
         cause = f"{state['sandbox']} is on another machine. There, run: perdure sandboxes"
-        raise Permanent("wrong_worker", cause)
+        raise Permanent(FaultKind.WRONG_WORKER, cause)
 
 
 def provider_of(pool: Pool, connections: Connections) -> SandboxProvider:

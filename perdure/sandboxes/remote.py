@@ -14,15 +14,15 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from perdure.core.errors import Fault, Permanent, Transient, Unavailable
-from perdure.core.plugins import MAY_CHANGE, Options
+from perdure.core import plugins
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient, Unavailable
+from perdure.core.plugins import MAY_CHANGE
 from perdure.core.text import ending_of, one_line
 from perdure.core.urls import check_provider_url
 from perdure.recipe.duration import Duration
 from perdure.recipe.schema import Pool
 from perdure.recipe.values import Variable
 from perdure.sandboxes.sandbox import (
-    ERROR,
     Fetch,
     Found,
     Gone,
@@ -46,7 +46,7 @@ class Remote(SandboxProvider):
     KEY: str
     """The variable that holds the API key, unless the recipe names another."""
 
-    class Options(Options):
+    class Options(plugins.Options):
         url: Annotated[Url | None, MAY_CHANGE] = None
         key_variable: Annotated[Variable | None, MAY_CHANGE] = None
         images: dict[str, str] = {}
@@ -155,12 +155,12 @@ class Remote(SandboxProvider):
                 raise Gone(about) from None
             if status in (401, 403):
                 cure = f"Check {self.options.key_variable or self.KEY}."
-                raise Permanent("sandbox_rejected", f"{cause} {cure}") from None
+                raise Permanent(FaultKind.SANDBOX_REJECTED, f"{cause} {cure}") from None
             if status in (None, 429, 502, 503, 504):
-                raise Unavailable("sandbox_provider_down", cause) from None
+                raise Unavailable(FaultKind.SANDBOX_PROVIDER_DOWN, cause) from None
             if status in (400, 422):
-                raise Permanent("sandbox_rejected", cause) from None
-            raise Transient(ERROR, cause) from None
+                raise Permanent(FaultKind.SANDBOX_REJECTED, cause) from None
+            raise Transient(FaultKind.SANDBOX_ERROR, cause) from None
 
     @abstractmethod
     def _status(self, error: Exception) -> int | None:

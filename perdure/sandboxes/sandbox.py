@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
-from perdure.core.errors import LOST, Permanent, Transient
+from perdure.core.errors import FaultKind, Permanent, Transient
 from perdure.core.plugins import Plugin
 from perdure.core.registry import short_name
 from perdure.core.text import ending_of
@@ -17,7 +17,6 @@ from perdure.core.types import EpisodeId
 from perdure.recipe.schema import Pool
 from perdure.sandboxes.spec import MAIN, Health, SandboxSpec
 
-ERROR = "sandbox_error"
 HOME = "/.perdure"
 MIB = 1024 * 1024
 Fetch: TypeAlias = Callable[[str], Awaitable[bytes]]
@@ -26,7 +25,7 @@ Fetch: TypeAlias = Callable[[str], Awaitable[bytes]]
 
 class Gone(Transient):
     def __init__(self, id: str) -> None:
-        super().__init__(LOST, f"The sandbox {id} has stopped, or is gone.")
+        super().__init__(FaultKind.SESSION_LOST, f"The sandbox {id} has stopped, or is gone.")
         self.id = id
 
 
@@ -117,7 +116,9 @@ class SandboxProvider(Plugin):
 
     async def socket(self, id: str) -> socket.socket:
         """Give a new socket on the sandbox's own network, as only a local provider can."""
-        raise Permanent("gateway_unreachable", f"{id} is on another machine. Set agent.gateway.")
+        raise Permanent(
+            FaultKind.GATEWAY_UNREACHABLE, f"{id} is on another machine. Set agent.gateway."
+        )
 
     async def aclose(self) -> None:
         """Close the provider's own connections. Its sandboxes stay."""
@@ -155,7 +156,10 @@ class Sandbox:
         """Run a script of ours, as root."""
         ran = await self.run(f"set -e\n{script}", stdin, user="root")
         if ran.status:
-            raise Transient(ERROR, f"Could not {what} in {self.id}: {ending_of(ran.errors, 500)}")
+            raise Transient(
+                FaultKind.SANDBOX_ERROR,
+                f"Could not {what} in {self.id}: {ending_of(ran.errors, 500)}",
+            )
         return ran.output
 
     async def healthy(
@@ -176,7 +180,7 @@ class Sandbox:
                 said = f"no answer in {health.timeout:g} s"
             if last_try:
                 cause = f"In {self.id}, {what} kept failing: {ending_of(said, 500)}"
-                raise Transient("sandbox_unhealthy", cause)
+                raise Transient(FaultKind.SANDBOX_UNHEALTHY, cause)
             await asyncio.sleep(0.5)
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from perdure.core import keys
-from perdure.core.errors import Unavailable
+from perdure.core.errors import FaultKind, Unavailable
 from perdure.core.text import redact
 from perdure.recipe.schema import Recipe
 from perdure.sandboxes import archives
@@ -13,7 +13,8 @@ from perdure.sandboxes import archives
 def passed_variables(recipe: Recipe) -> dict[str, str]:
     if missing := [name for name in recipe.environment.pass_env if name not in os.environ]:
         raise Unavailable(
-            "wrong_worker", f"environment.pass_env names {missing[0]}, which is not set. Set it."
+            FaultKind.WRONG_WORKER,
+            f"environment.pass_env names {missing[0]}, which is not set. Set it.",
         )
     return {name: os.environ[name] for name in recipe.environment.pass_env}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from perdure.core.types import EpisodeId
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.models import chat
 from tests.support import plugins
 from tests.support.model import calls, says
@@ -14,7 +14,7 @@ CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")
 def move(agent, body):
     answer = chat.decode(body, "1")
     return agent.read(
-        Episode(EpisodeId("run", 0, 0), agent={"errors": 0}), answer.items, answer.reply
+        EpisodeState(EpisodeId("run", 0, 0), agent={"errors": 0}), answer.items, answer.reply
     )
 
 

@@ -22,7 +22,7 @@ from perdure.environments.backend import Session
 from perdure.environments.counter import Counter
 from perdure.environments.replay import replay
 from perdure.journal.delta import diff
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.keyless import keyless
 from perdure.journal.record import Record
 from perdure.sandboxes import archives
@@ -177,7 +177,9 @@ async def test_a_replay_that_meets_a_key_is_no_difference(monkeypatch):
         Record(step="tool", items=result.items(call)),
     ]
 
-    again, difference = await replay(resources, session, [keyless(r, Episode(id)) for r in records])
+    again, difference = await replay(
+        resources, session, [keyless(r, EpisodeState(id)) for r in records]
+    )
     assert (again.state, difference) == ({"held": KEY}, None)
 
 

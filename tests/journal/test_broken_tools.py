@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perdure.core.errors import FaultKind
 from perdure.core.types import Failure
 from perdure.journal.plan import Plan
 from perdure.journal.record import Trouble
-from perdure.journal.run import NEVER_WORKED, STREAK, Entry, Result, RunState
+from perdure.journal.run import STREAK, Entry, Result, RunState
 from perdure.recipe.schema import Recipe
 from perdure.workers import queues
 from tests.support.plugins import TRAITS
@@ -63,7 +64,7 @@ def test_mistakes_are_scored_and_halt_nothing(story):
 def test_a_tool_that_never_works_halts_the_run_and_leaves_no_zero(story, played):
     play(state := run_of(len(story)), story)
 
-    assert state.suspect.kind == NEVER_WORKED and CAUSE in state.suspect.cause
+    assert state.suspect.kind == FaultKind.TOOL_NEVER_WORKED and CAUSE in state.suspect.cause
     assert rewards(state) == [None if letter == "r" else 0 for letter in story[:played]]
     assert len(state.arrivals) == played and all(map(state.stands, state.arrivals))
 
@@ -93,7 +94,7 @@ def test_cancelling_makes_no_held_zero_final():
     state.apply(Entry(ended=[troubled(state, (0, 0))]))
     state.apply(Entry(command="cancel"))
 
-    assert [result.termination for result in state.arrivals] == [NEVER_WORKED]
+    assert [result.termination for result in state.arrivals] == [FaultKind.TOOL_NEVER_WORKED]
 
 
 def test_resuming_gets_past_a_long_row_of_true_mistakes():

@@ -8,7 +8,7 @@ from perdure.core.errors import DamagedJournal
 from perdure.core.types import EpisodeId, Failure, Verdict
 from perdure.journal.delta import diff, patched
 from perdure.journal.envelope import NewerFormat
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.folder import FolderStore
 from perdure.journal.journal import Journal
 from perdure.journal.record import Record
@@ -22,7 +22,7 @@ def seed(n=0):
 
 
 async def test_of_many_writers_one_wins_and_all_get_its_record(tmp_path):
-    writers = (Journal(FolderStore(tmp_path)).append(Episode(ID), seed(n)) for n in range(20))
+    writers = (Journal(FolderStore(tmp_path)).append(EpisodeState(ID), seed(n)) for n in range(20))
     episodes = await asyncio.gather(*writers)
 
     assert len({episode.environment["n"] for episode in episodes}) == 1
@@ -47,7 +47,7 @@ async def test_a_record_is_synced_before_it_is_named_and_its_name_after(tmp_path
     ],
 )
 async def test_a_changed_or_newer_record_is_refused_by_name(tmp_path, damage, error):
-    await Journal(FolderStore(tmp_path)).append(Episode(ID), seed())
+    await Journal(FolderStore(tmp_path)).append(EpisodeState(ID), seed())
     path = tmp_path / "run/episodes/0.0/000000"
     path.write_bytes(damage(path.read_bytes()))
 
@@ -57,7 +57,7 @@ async def test_a_changed_or_newer_record_is_refused_by_name(tmp_path, damage, er
 
 async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
     journal = Journal(FolderStore(tmp_path))
-    episode = await journal.append(Episode(ID), seed())
+    episode = await journal.append(EpisodeState(ID), seed())
 
     journal.check_position(episode, 1, episode.digest)
     for position, digest in ((2, episode.digest), (1, "another")):
@@ -67,9 +67,9 @@ async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
 
 async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_path):
     journal = Journal(FolderStore(tmp_path))
-    await journal.append(await journal.append(Episode(ID), seed()), Record(step="open_agent"))
+    await journal.append(await journal.append(EpisodeState(ID), seed()), Record(step="open_agent"))
     (tmp_path / "run/episodes/0.0/000000").unlink()
-    await journal.append(Episode(ID), seed(1))
+    await journal.append(EpisodeState(ID), seed(1))
 
     with pytest.raises(DamagedJournal, match="000000 is missing or was replaced"):
         await journal.episode(ID)
@@ -77,7 +77,7 @@ async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_p
 
 def test_a_failure_after_the_verdict_leaves_the_score():
     late = Failure(step="verify", kind="cancelled", cause="late")
-    episode = Episode(ID).after(Record(step="verify", verdict=Verdict(0.5)), "", 0)
+    episode = EpisodeState(ID).after(Record(step="verify", verdict=Verdict(0.5)), "", 0)
     for step in ("close_resources", "outcome"):
         episode = episode.after(Record(step=step, failure=late), "", 0)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from perdure.core.types import EpisodeId
 from perdure.journal.envelope import seal, unseal
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.record import Record
 from perdure.models import chat
 from tests.support.model import calls, says
@@ -13,7 +13,9 @@ from tests.support.model import calls, says
 def sent_back(body):
     answer = chat.decode(body, "1")
     record = Record(step="model", items=answer.items, reply=answer.reply)
-    episode = Episode(EpisodeId("run", 0, 0)).after(unseal(seal(record).data, Record, "")[0], "", 0)
+    episode = EpisodeState(EpisodeId("run", 0, 0)).after(
+        unseal(seal(record).data, Record, "")[0], "", 0
+    )
     [message] = chat.encode({"input": episode.history()}, episode.reasoning_field)["messages"]
     return message
 

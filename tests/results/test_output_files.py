@@ -4,7 +4,7 @@ import math
 import pytest
 
 from perdure.core.types import EpisodeId, Failure, Verdict
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan, Row
 from perdure.journal.run import RunState
 from perdure.recipe.schema import Recipe
@@ -39,7 +39,7 @@ async def written(folder, fields, *ends, broken=()):
     """The files of a run with an episode for each verdict or failure."""
     state, row = RunState(PLAN), Row(fields=fields, index=0, copy_number=0)
     episodes = [
-        Episode(
+        EpisodeState(
             EpisodeId("r", n, 0),
             termination="completed",
             **{"failure" if end is FAILURE else "verdict": end},

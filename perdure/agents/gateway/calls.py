@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from cachetools import LRUCache
 
@@ -12,10 +12,10 @@ from perdure.core.types import EpisodeId, Json
 from perdure.journal.delta import diff, patched
 from perdure.journal.files import digest_of
 from perdure.journal.journal import Journal
-from perdure.journal.record import RecordedRequest
+from perdure.journal.record import Requested
 
-Route: TypeAlias = Literal["chat", "responses", "tool"]
-HISTORY = {"chat": "messages", "responses": "input", "tool": ""}
+TOOL = "tool"
+"""This stands for the API of a request to run a tool."""
 _NO_BEARING = ("stream", "stream_options", "prompt_cache_key", "safety_identifier", "user")
 _LONG_WORD = re.compile(r"[\w-]{8,}")
 _CALL_ID = re.compile(f'call_id": "({_LONG_WORD.pattern})"')
@@ -31,13 +31,13 @@ _recent = LRUCache[str, _Split](1024)
 """By digest. Successive requests share their messages, so this holds little."""
 
 
-def identity(api: Route, request: Json) -> str:
+def identity(api: str, request: Json) -> str:
     """The same for requests that ask for the same thing.
 
     An agent may make up tool calls of its own, with random ids, so each id counts by its place.
     """
     text = json.dumps({k: v for k, v in request.items() if k not in _NO_BEARING}, sort_keys=True)
-    if ids := dict.fromkeys(_CALL_ID.findall(text) if api != "tool" else ()):
+    if ids := dict.fromkeys(_CALL_ID.findall(text) if api != TOOL else ()):
         places = {id: f"\0{n}" for n, id in enumerate(ids)}
         text = _LONG_WORD.sub(lambda word: places.get(word[0], word[0]), text)
     return digest_of(f"{api} {text}".encode())
@@ -48,14 +48,14 @@ class Writer:
 
     def __init__(self) -> None:
         self._threads = LRUCache[str, tuple[int, _Split]](16)
-        self._last: dict[Route, tuple[int, _Split]] = {}
+        self._last: dict[str, tuple[int, _Split]] = {}
 
-    def delta(self, number: int, api: Route, request: Json) -> Json:
-        """The fields of `Asked` that hold the request."""
-        history = request.get(HISTORY[api])
+    def delta(self, number: int, api: str, history_key: str | None, request: Json) -> Json:
+        """The fields of `Requested` that hold the request."""
+        history = request.get(history_key or "")
         if not isinstance(history, list):
             return {"fields": {"set": request}}
-        new = _Split({k: v for k, v in request.items() if k != HISTORY[api]}, history)
+        new = _Split({k: v for k, v in request.items() if k != history_key}, history)
         thread = _digest([api, history[:2]])
         base, old = self._threads.get(thread) or self._last.get(api) or (None, _Split({}, []))
         self._threads[thread] = self._last[api] = number, new
@@ -63,10 +63,16 @@ class Writer:
         differs = (n for n, (a, b) in pairs if json.dumps(a) != json.dumps(b))
         kept = next(differs, min(len(old.history), len(history)))
         fields = diff(old.fields, new.fields)
-        return {"base": base, "fields": fields, "kept": kept, "more": history[kept:]}
+        return {
+            "base": base,
+            "fields": fields,
+            "kept": kept,
+            "more": history[kept:],
+            "history_key": history_key,
+        }
 
 
-async def read(journal: Journal, id: EpisodeId, number: int) -> tuple[RecordedRequest, Json]:
+async def read(journal: Journal, id: EpisodeId, number: int) -> tuple[Requested, Json]:
     chain = [await _asked(journal, id, number)]
     whole = None
     while not (whole := _recent.get(chain[-1][1])) and (base := chain[-1][0].base) is not None:
@@ -77,12 +83,12 @@ async def read(journal: Journal, id: EpisodeId, number: int) -> tuple[RecordedRe
         whole = _recent[key] = _Split(patched(old.fields, asked.fields), history)
     assert whole
     asked = chain[0][0]
-    return asked, whole.fields | ({} if asked.more is None else {HISTORY[asked.api]: whole.history})
+    return asked, whole.fields | ({} if asked.more is None else {asked.history_key: whole.history})
 
 
-async def _asked(journal: Journal, id: EpisodeId, number: int) -> tuple[RecordedRequest, str]:
+async def _asked(journal: Journal, id: EpisodeId, number: int) -> tuple[Requested, str]:
     records = await journal.records(id, number)
-    if not (records and (asked := records[0].asked)):
+    if not (records and isinstance(asked := records[0], Requested)):
         raise DamagedJournal(f"Call {number} of {id} is missing. Restore it from a backup.")
     return asked, f"{journal.store.url} {id} {number} {asked.digest}"
 

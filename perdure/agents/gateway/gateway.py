@@ -1,4 +1,4 @@
-"""The desks that one worker has open, and where each listens.
+"""The sessions that one worker has open, and where each listens.
 
 Each has a port of its own, so that any worker on the machine can take it over at the same address.
 Only where a recipe names an address do its episodes share one.
@@ -16,14 +16,14 @@ from typing import TypeAlias
 
 from aiohttp import web
 
-from perdure.agents.external import AGENT_LOST
 from perdure.agents.gateway import auth, routes
 from perdure.agents.gateway.recorded import all_calls
 from perdure.agents.gateway.session import GatewaySession, Model
-from perdure.core.errors import PerdureError, Transient, Unavailable
+from perdure.core.errors import FaultKind, PerdureError, Transient, Unavailable
 from perdure.core.types import EpisodeId
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal, retry_io
+from perdure.journal.lifecycle import next_step
 from perdure.journal.plan import Plan
 
 NewSocket: TypeAlias = Callable[[], Awaitable[socket.socket]]
@@ -35,7 +35,7 @@ _CHECK_EVERY = 5
 
 @dataclass
 class _Open:
-    desk: GatewaySession
+    session: GatewaySession
     listener: web.AppRunner | None
     watcher: asyncio.Task[None]
 
@@ -50,32 +50,33 @@ class Gateway:
     def __len__(self) -> int:
         return len(self._open)
 
-    def desk(self, id: EpisodeId, attempt: int) -> GatewaySession | None:
+    def session(self, id: EpisodeId, number: int) -> GatewaySession | None:
         found = self._open.get(id)
-        return found.desk if found and found.desk.attempt == attempt else None
+        return found.session if found and found.session.number == number else None
 
     def waited(self, id: EpisodeId) -> float:
-        return self._open[id].desk.waited() if id in self._open else 0
+        return self._open[id].session.waited() if id in self._open else 0
 
     async def open(
-        self, plan: Plan, episode: Episode, attempt: int, new: NewSocket
+        self, plan: Plan, episode: EpisodeState, number: int, new: NewSocket
     ) -> GatewaySession:
         await self.close(episode.id, abandon_calls=False)
         spec, listener = plan.recipe.agent.options(plan.recipe.agent.plugin().Options), None
         if spec.address:
             await self._share(spec.address)
         else:
-            bound = await _bound(await new(), episode.agent.get("port"))
+            opened = episode.agent.external
+            bound = await _bound(await new(), opened.port if opened else None)
         recorded = await retry_io(lambda: all_calls(self.journal, episode.id))
-        desk = GatewaySession(self.journal, self._model, plan, episode, attempt, recorded)
+        session = GatewaySession(self.journal, self._model, plan, episode, number, recorded)
         if spec.address:
-            desk.url = spec.gateway_url or f"http://{spec.address}"
+            session.url = spec.gateway_url or f"http://{spec.address}"
         else:
-            desk.port = bound.getsockname()[1]
-            desk.url = f"http://127.0.0.1:{desk.port}"
+            session.port = bound.getsockname()[1]
+            session.url = f"http://127.0.0.1:{session.port}"
             listener = await _listen(bound, partial(self._find, only=episode.id))
-        self._open[episode.id] = _Open(desk, listener, asyncio.create_task(self._watch(desk)))
-        return desk
+        self._open[episode.id] = _Open(session, listener, asyncio.create_task(self._watch(session)))
+        return session
 
     async def close(self, id: EpisodeId, *, abandon_calls: bool, for_good: bool = True) -> None:
         if found := self._open.pop(id, None):
@@ -84,7 +85,7 @@ class Gateway:
             # An agent that is to go on must see a broken connection, and not a refusal.
             if found.listener and not for_good:
                 await found.listener.cleanup()
-            await found.desk.close(abandon_calls=abandon_calls, for_good=for_good)
+            await found.session.close(abandon_calls=abandon_calls, for_good=for_good)
             if found.listener and for_good:
                 await found.listener.cleanup()
 
@@ -96,24 +97,26 @@ class Gateway:
         )
 
     async def _find(self, token: str, only: EpisodeId | None = None) -> GatewaySession | None:
-        """A request for a desk that has yet to open again waits for it."""
+        """A request for a session that has yet to open again waits for it."""
         while held := await retry_io(lambda: auth.holder(self.journal, token)):
             if only not in (None, held[0]):
                 break
-            if desk := self.desk(*held):
-                return desk
+            if session := self.session(*held):
+                return session
             await asyncio.sleep(0.2)
         return None
 
-    async def _watch(self, desk: GatewaySession) -> None:
+    async def _watch(self, session: GatewaySession) -> None:
         """The episode may move on elsewhere, with no step to tell this worker so."""
         while True:
             await asyncio.sleep(_CHECK_EVERY)
             with suppress(OSError, PerdureError):
-                episode = await self.journal.episode(desk.id)
-                closing_here = episode.due == "close_agent" and episode.attempt == desk.attempt
-                if not (closing_here or await auth.holder(self.journal, desk.token)):
-                    return await self.close(desk.id, abandon_calls=False)
+                episode = await self.journal.episode(session.id)
+                closing_here = (
+                    next_step(episode) == "close_agent" and episode.agent.session == session.number
+                )
+                if not (closing_here or await auth.holder(self.journal, session.token)):
+                    return await self.close(session.id, abandon_calls=False)
 
     async def _share(self, address: str) -> None:
         host, _, port = address.rpartition(":")
@@ -124,7 +127,7 @@ class Gateway:
                     bound = socket.create_server((host.strip("[]"), int(port)), family=family)
                 except OSError as error:
                     cause = f"This worker cannot listen at {address}, the agent.gateway: {error}"
-                    raise Unavailable("wrong_worker", cause) from None
+                    raise Unavailable(FaultKind.WRONG_WORKER, cause) from None
                 self._shared[address] = await _listen(bound, self._find)
 
 
@@ -141,7 +144,8 @@ async def _bound(fresh: socket.socket, port: int | None) -> socket.socket:
             await asyncio.sleep(0.25 if port else 0)
     fresh.close()
     raise Transient(
-        AGENT_LOST, f"The gateway cannot listen on {f'port {port}' if port else 'any port'}."
+        FaultKind.AGENT_LOST,
+        f"The gateway cannot listen on {f'port {port}' if port else 'any port'}.",
     )
 
 

@@ -1,27 +1,28 @@
-"""The calls that an episode's attempts have made so far, and how a new attempt catches up."""
+"""The calls that an episode's sessions have made so far, and how a new session catches up."""
 
 import asyncio
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
-from perdure.agents.gateway.calls import Route
+from perdure.agents.gateway.calls import TOOL
 from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
-from perdure.journal.record import Record
+from perdure.journal.record import Requested
 
 
 @dataclass
 class Call:
     number: int
-    attempt: int
-    api: Route
+    session: int
+    api: str
     digest: str
     source: int
     answered: bool = False
     awaited: bool = False
     paid: bool = False
     took: float = 0
-    answer: asyncio.Future[Record] | None = None
+    answer: asyncio.Future[Any] | None = None
 
     @property
     def replayed(self) -> bool:
@@ -32,22 +33,22 @@ async def all_calls(journal: Journal, id: EpisodeId) -> list[Call]:
     calls: list[Call] = []
     for number in count():
         records = await journal.records(id, number)
-        if not (records and (asked := records[0].asked)):
+        if not (records and isinstance(asked := records[0], Requested)):
             break
         answered = len(records) > 1 or (asked.source < number and calls[asked.source].answered)
-        calls.append(Call(number, asked.attempt, asked.api, asked.digest, asked.source, answered))
+        calls.append(Call(number, asked.session, asked.api, asked.digest, asked.source, answered))
     return calls
 
 
 class CatchUp:
     """Calls that were in flight together may come in another order, so any unused one matches."""
 
-    def __init__(self, calls: list[Call], attempt: int) -> None:
-        to_model = [call for call in calls if call.api != "tool"]
-        earlier = [call for call in to_model if call.attempt != attempt]
-        mine = [call for call in to_model if call.attempt == attempt]
+    def __init__(self, calls: list[Call], session: int) -> None:
+        to_model = [call for call in calls if call.api != TOOL]
+        earlier = [call for call in to_model if call.session != session]
+        mine = [call for call in to_model if call.session == session]
         self.recorded = len({call.source for call in earlier if call.answered})
-        earlier.sort(key=lambda call: (not call.answered, -call.attempt, call.number))
+        earlier.sort(key=lambda call: (not call.answered, -call.session, call.number))
         self._unused = {call.source: call.digest for call in earlier}
         for call in mine:
             self._use(call.source if call.replayed else None)

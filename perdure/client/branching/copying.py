@@ -7,17 +7,17 @@ from perdure.core.types import Json
 from perdure.environments.backend import EnvironmentBackend
 from perdure.journal import images
 from perdure.journal.envelope import seal
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import Files
 from perdure.journal.inherit import Kept
 from perdure.journal.plan import Row
-from perdure.journal.record import Branch, Record
+from perdure.journal.record import Branched, Record, shown_in
 from perdure.journal.snapshot import Snapshot
 
 
-def check_replayable(draft: Draft, episode: Episode) -> None:
+def check_replayable(draft: Draft, episode: EpisodeState) -> None:
     spec, fixed = draft.recipe.environment, draft.traits.environment.fixed
-    if episode.agent.get("hands_on"):
+    if episode.agent.external and episode.agent.external.unrecorded_effects:
         why = "its agent worked in the sandbox by itself, and those commands are not on record"
     elif fixed:
         why = f"a {fixed} cannot be reset"
@@ -29,12 +29,13 @@ def check_replayable(draft: Draft, episode: Episode) -> None:
 
 
 def with_branch(
-    records: list[Record], branch: Branch, state: Json, hint: str | None = None
+    records: list[Record], branch: Branched, state: Json, hint: str | None = None
 ) -> list[Record]:
     """A state that is to be replayed stays behind, since it names the parent's own session."""
     environment = {"set": {} if branch.replay else state}
-    items = [user_message(hint)] if hint else []
-    return [*records, Record(step="seed", branch=branch, environment=environment, items=items)]
+    # With the time of its last record, a branch is the same whenever its command is repeated.
+    fields = {"environment": environment, "hint": (user_message(hint),) if hint else ()}
+    return [*records, branch.model_copy(update=fields | {"at": records[-1].at})]
 
 
 async def copied(
@@ -43,7 +44,7 @@ async def copied(
     """Give the row as the new run is to have it, with copies of the files that it needs."""
     digests = list(backend.files_of(row.fields))
     if backend.traits.stores_images:
-        items = (item for record in records for item in record.observation + record.items)
+        items = (item for record in records for item in shown_in(record))
         digests += map(images.digest_in, images.references(items))
     for digest in filter(None, digests):
         if not into.has(digest):

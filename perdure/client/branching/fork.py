@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from itertools import filterfalse
 
+from perdure.agents.agent import agent_of
 from perdure.client.branching.copying import check_replayable, copied, with_branch
 from perdure.client.revisions import changed_code, differences
 from perdure.client.validate import Draft, draft_of
@@ -14,11 +15,11 @@ from perdure.core.errors import BadInput
 from perdure.core.text import count, well_formed
 from perdure.core.types import EpisodeId
 from perdure.environments.backend import backend_of
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.inherit import folded, moves
 from perdure.journal.journal import Journal, UnknownRun
 from perdure.journal.plan import Origin, Plan
-from perdure.journal.record import Branch, Record
+from perdure.journal.record import Branched, Record, reply_in
 from perdure.journal.snapshot import Snapshot
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
@@ -62,11 +63,11 @@ async def fork_draft(
     records = _until(id, moves(every), origin.turn or 0)
     _check_can_go_on(recipe, episode := folded(id, records))
     # If the parent itself was replayed, the fields in its kept records may be older code's.
-    replayed = any(record.branch and record.branch.replay for record in every)
+    replayed = any(isinstance(record, Branched) and record.replay for record in every)
     if replay := backend.traits.state != "records" or replayed:
         check_replayable(draft, episode)
-    branch = Branch(parent=str(id), turn=origin.turn, replay=replay)
-    records = with_branch(records, branch, episode.environment, origin.hint)
+    branch = Branched(source=str(id), turn=origin.turn, replay=replay)
+    records = with_branch(records, branch, episode.environment.state, origin.hint)
     with closing(Snapshot()) as snapshot:
         row = (await journal.row(parent, id.task)).model_copy(update={"copy_number": 0})
         row = await copied(journal.files(id.run), backend, row, records, snapshot)
@@ -105,11 +106,12 @@ def _until(id: EpisodeId, records: list[Record], turn: int) -> list[Record]:
     for position, record in enumerate(records):
         if record.step == "model" and turns == turn:
             return records[:position]
-        turns += record.reply is not None
+        if reply_in(record):
+            turns += 1
     whole = folded(id, records)
-    if whole.detached:
+    if whole.agent.external:
         raise BadInput(f"The agent of {id} owns its loop, so its memory is not on record to fork.")
-    last = turns - bool(whole.termination or whole.pending)
+    last = turns - 1 if whole.agent.termination or whole.transcript.pending else turns
     if turn > last:
         cure = f"Keep from 0 to {last}." if last >= 0 else "It cannot be forked."
         raise BadInput(
@@ -118,7 +120,7 @@ def _until(id: EpisodeId, records: list[Record], turn: int) -> list[Record]:
     return records
 
 
-def _check_can_go_on(recipe: Recipe, episode: Episode) -> None:
-    taken = episode.agent.get("counts", {}).get("steps", episode.turns)
+def _check_can_go_on(recipe: Recipe, episode: EpisodeState) -> None:
+    taken = agent_of(recipe).turns_taken(episode)
     if recipe.agent.max_turns and recipe.agent.max_turns <= taken:
         raise BadInput(f"agent.max_turns counts the {taken} that are kept too. Raise it.")

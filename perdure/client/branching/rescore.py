@@ -9,14 +9,14 @@ from perdure.client.branching.copying import check_replayable, copied, with_bran
 from perdure.client.branching.same_tasks import check_same_tasks
 from perdure.client.validate import Draft, draft_of, drafted
 from perdure.core.connections import Connections
-from perdure.core.errors import BadInput, DamagedJournal
+from perdure.core.errors import BadInput, FaultKind
 from perdure.core.types import EpisodeId, Json
 from perdure.environments.backend import backend_of
 from perdure.journal.inherit import moves
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Origin, Plan
-from perdure.journal.record import Branch, Record
-from perdure.journal.run import NEVER_WORKED, RunState
+from perdure.journal.record import Branched, Record
+from perdure.journal.run import RunState
 from perdure.journal.snapshot import Snapshot
 from perdure.recipe.schema import Recipe
 
@@ -67,9 +67,12 @@ async def rescore_draft(
             row = row.model_copy(update={"fields": next(fresh)[0].fields}) if fresh else row
             for repeat in range(parent.recipe.repeats):
                 id, result = EpisodeId(parent.run, task, repeat), state.results.get((task, repeat))
-                if not result or result.termination in (DamagedJournal.KIND, NEVER_WORKED):
+                if not result or result.termination in (
+                    FaultKind.JOURNAL_DAMAGED,
+                    FaultKind.TOOL_NEVER_WORKED,
+                ):
                     continue
-                branch = Branch(parent=str(id), reward=result.reward, replay=origin.replay)
+                branch = Branched(source=str(id), reward=result.reward, replay=origin.replay)
                 if records := await _finished_turn(journal, id, draft, branch):
                     own = row.model_copy(
                         update={"copy_number": parent.rollout_index(row.copy_number, repeat)}
@@ -87,14 +90,18 @@ async def rescore_draft(
 
 
 async def _finished_turn(
-    journal: Journal, id: EpisodeId, draft: Draft, branch: Branch
+    journal: Journal, id: EpisodeId, draft: Draft, branch: Branched
 ) -> list[Record]:
     episode = await journal.episode(id)
-    if not episode.termination or episode.pending or not (branch.replay or episode.restored):
+    if (
+        not episode.agent.termination
+        or episode.transcript.pending
+        or not (branch.replay or episode.environment.restored)
+    ):
         return []
     if branch.replay:
         check_replayable(draft, episode)
-    return with_branch(moves(await journal.records(id)), branch, episode.environment)
+    return with_branch(moves(await journal.records(id)), branch, episode.environment.state)
 
 
 def _to_be_read(dataset: str | None, as_it_was: str | None) -> bool:

@@ -17,7 +17,7 @@ from perdure.core.errors import BadInput, DamagedJournal, Fault
 from perdure.core.items import user_message
 from perdure.core.types import EpisodeId, Json
 from perdure.environments.backend import EnvironmentBackend, backend_of, session_of
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan, Row
 from perdure.recipe.rows import params_of, prompt_of
@@ -101,7 +101,7 @@ async def _check_seeds(
 
     async def observation(task: int, row: Row) -> tuple[Json, ...] | None:
         # Past position 0, a server's session gets a name that no other has had.
-        trial = Episode(EpisodeId(f"{parent.run}-trial", task, 0), position=1)
+        trial = EpisodeState(EpisodeId(f"{parent.run}-trial", task, 0), position=1)
         session = session_of(parent, row, trial, journal.files(parent.run))
         try:
             seen = await backend.seed(session)
@@ -137,8 +137,8 @@ async def _recorded_observation(journal: Journal, parent: Plan, task: int) -> tu
     for repeat in range(parent.recipe.repeats):
         with suppress(DamagedJournal):
             episode = await journal.episode(EpisodeId(parent.run, task, repeat))
-            if episode.tools is not None:
-                return episode.observation
+            if episode.transcript.tools is not None:
+                return episode.transcript.observation
     return ()
 
 

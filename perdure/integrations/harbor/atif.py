@@ -14,12 +14,12 @@ from perdure.core.items import by_model, reasoning_of, text_of, type_of
 from perdure.core.text import parse_json
 from perdure.core.types import EpisodeId, Json
 from perdure.journal import images
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.files import digest_of
 from perdure.journal.inherit import since_restart
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
-from perdure.journal.record import Record
+from perdure.journal.record import Branched, Record, items_in, reply_in
 from perdure.recipe.rows import params_of, prompt_of
 from perdure.results.rollout import outcome_of
 
@@ -33,14 +33,14 @@ async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> b
         steps.take_record(record)
     if not steps.steps:
         return False
-    line, usage = outcome_of(plan, row, episode).row, episode.usage or {}
+    line, usage = outcome_of(plan, row, episode).row, episode.transcript.usage or {}
     trajectory = {
         "schema_version": "ATIF-v1.8",
         "session_id": str(id),
         "agent": {
             "name": f"perdure-{plan.recipe.agent.type}",
             "version": metadata.version("perdure"),
-            "model_name": plan.recipe.model.name or episode.details.get("model"),
+            "model_name": plan.recipe.model.name or episode.transcript.details.get("model"),
         },
         "steps": steps.steps,
         "final_metrics": {
@@ -56,10 +56,10 @@ async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> b
     return True
 
 
-def _prompt(row: Json, episode: Episode) -> Iterator[Json]:
-    if not episode.prompt and (instructions := params_of(row).get("instructions")):
+def _prompt(row: Json, episode: EpisodeState) -> Iterator[Json]:
+    if not episode.transcript.prompt and (instructions := params_of(row).get("instructions")):
         yield {"role": "system", "content": instructions}
-    yield from episode.prompt or [*prompt_of(row), *episode.observation]
+    yield from episode.transcript.prompt or [*prompt_of(row), *episode.transcript.observation]
 
 
 @dataclass
@@ -70,11 +70,12 @@ class _Steps:
     _sequence: tuple[int, ...] = ()
 
     def take_record(self, record: Record) -> None:
-        if record.branch and record.branch.turn is not None:
+        if isinstance(record, Branched) and record.turn is not None:
             for kept in self.steps:
                 kept["is_copied_context"] = True
-        step = self.take(record.items, anew=bool(record.reply))
-        if reply := record.reply:
+        reply = reply_in(record)
+        step = self.take(items_in(record), anew=bool(reply))
+        if reply:
             usage, step = reply.details.get("usage") or {}, step or self._new("agent")
             metrics = {
                 "prompt_tokens": usage.get("input_tokens"),

@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from importlib import resources
 
-from perdure.core.errors import BadInput, Transient
+from perdure.core.errors import BadInput, FaultKind, Transient
 from perdure.core.text import ending_of, one_line, parse_json
 from perdure.core.types import Json
 from perdure.integrations.harbor.config import Environment, McpServer
@@ -75,7 +75,7 @@ async def _server(sandbox: Sandbox, name: str, user: str | None) -> str:
         lines = [json.dumps(_described(tool), ensure_ascii=False) for tool in tools]
     except (ValueError, LookupError, TypeError):
         cause = f"The MCP server {name} did not list its tools: {ending_of(said, 500)}"
-        raise Transient("sandbox_unhealthy", cause) from None
+        raise Transient(FaultKind.SANDBOX_UNHEALTHY, cause) from None
     return "\n".join([f"The tools of the server {name}:", *lines])
 
 

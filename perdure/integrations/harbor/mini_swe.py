@@ -8,17 +8,18 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from perdure.agents.agent import AgentAction, StepAgent
+from perdure.agents.agent import StepAgent
+from perdure.core import plugins
 from perdure.core.errors import Permanent
 from perdure.core.items import text_of, user_message
-from perdure.core.plugins import Options
 from perdure.core.reply import Reply
 from perdure.core.types import Json, ToolCall
 from perdure.environments.backend import EnvironmentBackend, ToolResult
 from perdure.integrations.harbor.backend import require_task_folders
 from perdure.integrations.harbor.mini_prompts import UNAME, MiniPrompt, compiled, load
 from perdure.integrations.scraping import PromptSource
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
+from perdure.journal.record import AgentAction
 from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW, REFUSAL, REPETITION
 from perdure.models.request import SPARSE
 from perdure.recipe.rows import params_of
@@ -39,7 +40,7 @@ class _Output(str):
 class MiniSweAgent(StepAgent):
     """Its state is the number of replies in a row that broke the format."""
 
-    class Options(Options):
+    class Options(plugins.Options):
         prompt: PromptSource = "builtin"
 
     options: Options
@@ -61,27 +62,31 @@ class MiniSweAgent(StepAgent):
     def _max_turns(self) -> int:
         return self.max_turns or self._prompt.step_limit
 
-    async def open(self, episode: Episode) -> AgentAction:
-        if episode.prompt:
+    async def open(self, episode: EpisodeState) -> AgentAction:
+        if episode.transcript.prompt:
             return AgentAction()
         prompt, known = self._prompt, _known(episode)
         system = user_message(_render(prompt.system_template, known)) | {"role": "system"}
         task = user_message(_render(prompt.instance_template, known))
-        return AgentAction(prompt=(system, task), tools=(prompt.tool,), agent={"errors": 0})
+        return AgentAction(prompt=(system, task), tools=(prompt.tool,), state={"errors": 0})
 
-    def request(self, row: Json, episode: Episode) -> Json:
+    def request(self, row: Json, episode: EpisodeState) -> Json:
         kept: list[Json] = []
-        for item in episode.history():
+        for item in episode.transcript.history():
             # Only a format error is answered by the user, and its reply is left out.
             while item.get("role") == "user" and kept and not _answers(kept[-1]):
                 kept.pop()
             kept.append(item)
-        own = {"input": [*episode.prompt, *kept], "tools": [self._prompt.tool], SPARSE: True}
+        own = {
+            "input": [*episode.transcript.prompt, *kept],
+            "tools": [self._prompt.tool],
+            SPARSE: True,
+        }
         return params_of(row) | own
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+    def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
-        last = "max_turns" if episode.turns + 1 == self._max_turns else None
+        last = "max_turns" if episode.transcript.turns + 1 == self._max_turns else None
         if reply.ending in (FILTERED, REFUSAL, OVERFLOW):
             return AgentAction(items, termination=reply.ending)
         problems = list(map(self._problem, calls)) if calls else [self._prompt.wording.no_call]
@@ -92,13 +97,13 @@ class MiniSweAgent(StepAgent):
             return AgentAction(items, calls, last, {"errors": 0})
         known = {"error": error, "has_tool_calls": bool(calls), "finish_reason": _finish(reply)}
         told = user_message(_render(self._prompt.format_error_template, known | {"actions": []}))
-        errors = episode.agent["errors"] + 1
+        errors = episode.agent.state["errors"] + 1
         too_many = errors == self._prompt.max_consecutive_format_errors
         return AgentAction(
             (*items, told), (), "format_errors" if too_many else last, {"errors": errors}
         )
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
         seen = json.loads(str(result.content))
         output = _Output(re.sub("\r\n?", "\n", seen.get("output", "")))
         output.dropped, status = seen.get("dropped_bytes", 0), seen.get("returncode", -1)
@@ -130,10 +135,10 @@ class MiniSweAgent(StepAgent):
         return problem.strip()
 
 
-def _known(episode: Episode) -> Json:
-    uname = dict(zip(UNAME, episode.environment["uname"], strict=True))
-    task = text_of(episode.observation[0]["content"])
-    return uname | {"task": task, "n_model_calls": episode.turns}
+def _known(episode: EpisodeState) -> Json:
+    uname = dict(zip(UNAME, episode.environment.state["uname"], strict=True))
+    task = text_of(episode.transcript.observation[0]["content"])
+    return uname | {"task": task, "n_model_calls": episode.transcript.turns}
 
 
 def _answers(item: Json) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from perdure.core.connections import Connections
-from perdure.core.errors import Fault, Permanent
+from perdure.core.errors import Fault, FaultKind, Permanent
 from perdure.core.plugins import Options
 from perdure.environments.backend import Session
 from perdure.integrations.harbor.task import HARBOR, Task
@@ -32,7 +32,7 @@ class Trial:
             self.wanted = self.task.sandboxes(self.variables.get)
         except ValueError as error:
             raise Permanent(
-                "environment_error", f"With this worker's variables, {error}."
+                FaultKind.ENVIRONMENT_ERROR, f"With this worker's variables, {error}."
             ) from None
         pool = pools.pool_for(recipe.sandboxes, self.wanted.gpus)
         self.provider = pools.provider_of(pool, connections)

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from tarfile import TarInfo
 
 from perdure.core import keys
-from perdure.core.errors import Fault, Permanent, Transient
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient
 from perdure.core.text import ending_of
 from perdure.environments.backend import Logged
 from perdure.integrations.harbor import artifacts, damage, rewards
@@ -18,13 +18,13 @@ from perdure.integrations.harbor.strict import fill_env
 from perdure.integrations.harbor.trial import Trial
 from perdure.sandboxes import archives, commands
 from perdure.sandboxes.commands import Command, Wrecked
-from perdure.sandboxes.sandbox import ERROR, MIB, Gone, Sandbox
+from perdure.sandboxes.sandbox import MIB, Gone, Sandbox
 from perdure.sandboxes.spec import SandboxSpec
 
 MAX_LOG = 32 * MIB
 _OUTPUT = "verifier/test-stdout.txt"
 _NO_VERDICT = ("no_reward", "verifier_timeout")
-_NO_START = (ERROR, "verifier_error")
+_NO_START = (FaultKind.SANDBOX_ERROR, FaultKind.VERIFIER_ERROR)
 _FRESH_LOGS = f"rm -rf {rewards.FOLDER}; mkdir -p {rewards.FOLDER}; chmod 777 {rewards.FOLDER}"
 
 
@@ -77,7 +77,7 @@ async def _separately(trial: Trial, spec: SandboxSpec, *, wrecked: bool) -> Logg
         return await _test(trial, sandbox, workdir)
     except Gone as gone:
         await trial.provider.remove(gone.id)
-        raise Transient(ERROR, str(gone)) from None
+        raise Transient(FaultKind.SANDBOX_ERROR, str(gone)) from None
 
 
 async def _collect(trial: Trial, *, wrecked: bool) -> list[archives.Member]:
@@ -111,7 +111,7 @@ def _as_far_as_it_goes(*, wrecked: bool) -> Iterator[None]:
     try:
         yield
     except Fault as fault:
-        if not (wrecked and fault.kind in (ERROR, "artifact_error")):
+        if not (wrecked and fault.kind in (FaultKind.SANDBOX_ERROR, "artifact_error")):
             raise
 
 
@@ -139,7 +139,9 @@ async def _test(trial: Trial, sandbox: Sandbox, workdir: str | None) -> Logged:
     try:
         result = await commands.run_once(sandbox, command)
     except Wrecked as why:
-        raise Permanent("verifier_error", f"{sandbox.id} cannot run the tests: {why}") from None
+        raise Permanent(
+            FaultKind.VERIFIER_ERROR, f"{sandbox.id} cannot run the tests: {why}"
+        ) from None
     read = await sandbox.must("read the reward", rewards.READ)
     output = trial.hidden(result.output)
     logs = await _logs(trial, sandbox, workdir, output)

@@ -10,13 +10,14 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from perdure.agents.external import AGENT_LOST, Access, Exit, ExternalAgent, request_for
+from perdure.agents.external import Access, Exit, ExternalAgent, Started, request_for
 from perdure.core import keys
 from perdure.core.connections import Connections
 from perdure.core.errors import (
     BadInput,
     Exhausted,
     Fault,
+    FaultKind,
     Permanent,
     Transient,
     Unavailable,
@@ -29,7 +30,7 @@ from perdure.core.urls import check_agent_url
 from perdure.environments.backend import EnvironmentBackend, Session
 from perdure.integrations.nemo_gym import wire
 from perdure.integrations.nemo_gym.server import Answer, GymServer, GymServers
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan
 from perdure.recipe.variables import variable
 from perdure.sandboxes.sandbox import Workspace
@@ -53,7 +54,7 @@ class GymAgent(ExternalAgent):
     traits = AgentTraits(external=True, needs_translation=True)
 
     def process(
-        self, plan: Plan, episode: Episode, session: Session, backend: EnvironmentBackend
+        self, plan: Plan, episode: EpisodeState, session: Session, backend: EnvironmentBackend
     ) -> "_ServerSession":
         server = backend.connections.get(GymServers)[self.options.url]
         workspace = backend.workspace(session) if self.options.sandbox_provider else None
@@ -82,7 +83,7 @@ class GymAgent(ExternalAgent):
 class _ServerSession:
     _options: GymAgent.Options
     _plan: Plan
-    _episode: Episode
+    _episode: EpisodeState
     _session: Session
     _server: GymServer
     _workspace: Workspace | None
@@ -91,7 +92,7 @@ class _ServerSession:
     async def socket(self) -> socket.socket:
         return socket.socket()
 
-    async def open(self, access: Access) -> Json:
+    async def open(self, access: Access) -> Started:
         with suppress(Fault):
             await self.stop(services=True)
         sandbox = await self._sandbox_access()
@@ -103,11 +104,11 @@ class _ServerSession:
         if (answer := await self._server.send(_OPEN, body, {})).status != 200:
             await _check_sessions(self._server)
         answer.body(_FAULT)
-        return {"cookies": keys.withheld(answer.cookies), "hands_on": bool(sandbox)}
+        return Started({"cookies": keys.withheld(answer.cookies)}, unrecorded_effects=bool(sandbox))
 
     async def reattach(self) -> None:
         cause = "The worker that was waiting for the agent server's reply is gone."
-        raise Transient(AGENT_LOST, cause)
+        raise Transient(FaultKind.AGENT_LOST, cause)
 
     async def run(self, access: Access) -> Exit:
         """It is never sent twice: the agent would play its whole turn again, tools and all."""
@@ -121,13 +122,13 @@ class _ServerSession:
             fault_ = Exhausted(_FAULT, str(answer.fault(_FAULT)))
             return Exit(str(fault_), failed=True, killed=answer.status == 409, fault=fault_)
         response = _response(answer)
-        state = {"response": response, "cookies": keys.withheld(answer.cookies)}
-        return Exit("Its server answered.", _ending(response), state=state)
+        state = {"cookies": keys.withheld(answer.cookies)}
+        return Exit("Its server answered.", _ending(response), response=response, state=state)
 
     async def stop(self, *, services: bool) -> None:
-        if (attempt := self._episode.attempt) is None:
+        if (session := self._episode.agent.session) is None:
             return
-        body = _identity(self._plan.token(self._episode.id, attempt))
+        body = _identity(self._plan.token(self._episode.id, session))
         try:
             answer = await self._server.send(_CLOSE, body, self._cookies)
         except Unavailable as down:
@@ -137,11 +138,11 @@ class _ServerSession:
 
     async def collect_logs(self) -> tuple[Json, bytes | None]:
         seen = self._receipt.get("agent_observations")
-        return {"observations": seen} if seen else {}, None
+        return {"ng_agent_observations": seen} if seen else {}, None
 
     @property
     def _cookies(self) -> Json:
-        stored = self._episode.agent.get("cookies", {})
+        stored = self._episode.agent.state.get("cookies", {})
         return keys.restored(stored, partial(variable, key="The agent's session"))
 
     def _grant(self, access: Access) -> Json:
@@ -169,7 +170,7 @@ async def _check_sessions(server: GymServer) -> None:
     answer = await server.send(_CLOSE, _identity(f"probe.{secrets.token_hex(8)}"), {})
     if answer.status in (404, 405, 500):
         raise Permanent(
-            "agent_refused",
+            FaultKind.AGENT_REFUSED,
             f"The agent server {server.url} has no sessions: it answers {answer.status} to "
             f"/{_OPEN}. Use one that has them, such as simple_agent or hermes_agent.",
         )

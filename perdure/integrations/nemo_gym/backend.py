@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from perdure.core.errors import (
-    LOST,
     BadInput,
     Exhausted,
     Fault,
+    FaultKind,
     NotSent,
     Permanent,
     Transient,
@@ -125,7 +125,7 @@ class GymBackend(EnvironmentBackend):
             line.hold()
             if not await server.watch.lasted(life):
                 raise _restarted(server)
-            reply = answer.body("environment_error")
+            reply = answer.body(FaultKind.ENVIRONMENT_ERROR)
         except BaseException:
             server.lines.give_back(line)
             raise
@@ -234,7 +234,7 @@ class GymBackend(EnvironmentBackend):
             answer, _ = await self._send(session, state, "verify", body)
         else:
             answer = await self._server(session).send("verify", body, state.cookies)
-        return wire.verdict(session, answer.url, answer.body("verifier_error"))
+        return wire.verdict(session, answer.url, answer.body(FaultKind.VERIFIER_ERROR))
 
     async def _verify_again(self, session: Session, response: Response) -> Verdict | None:
         """None if the server will not, as the session has been closed."""
@@ -242,7 +242,7 @@ class GymBackend(EnvironmentBackend):
             with suppress(Fault):
                 body = wire.verify_request(session, response)
                 answer = await self._server(session).send("verify", body, state.cookies)
-                return wire.verdict(session, answer.url, answer.body("verifier_error"))
+                return wire.verdict(session, answer.url, answer.body(FaultKind.VERIFIER_ERROR))
         return None
 
     async def _replay(self, session: Session, held: Held, response: Response) -> Replay:
@@ -262,7 +262,11 @@ class GymBackend(EnvironmentBackend):
             return Replay(difference, await self._verdict(session, response))
         except Fault as fault:
             # Calls that were chosen for other outputs may make no sense to this session.
-            if difference and fault.kind != LOST and not isinstance(fault, Unavailable):
+            if (
+                difference
+                and fault.kind != FaultKind.SESSION_LOST
+                and not isinstance(fault, Unavailable)
+            ):
                 return Replay(difference, None)
             raise
         finally:
@@ -285,8 +289,10 @@ class GymBackend(EnvironmentBackend):
         answer, state = await self._send(session, state, "step", wire.step_request(session, reply))
         if answer.status == 500:
             # The action may be what broke it, so the episode is not sampled again unasked.
-            raise Exhausted("environment_error", str(answer.fault("environment_error")))
-        said = answer.body("environment_error")
+            raise Exhausted(
+                FaultKind.ENVIRONMENT_ERROR, str(answer.fault(FaultKind.ENVIRONMENT_ERROR))
+            )
+        said = answer.body(FaultKind.ENVIRONMENT_ERROR)
         last = {key: said.get(key) for key in ("terminated", "truncated", "info")}
         total = state.reward + wire.reward(answer.url, said.get("reward", 0))
         state = state.model_copy(update={"reward": total, "last_step": last})
@@ -309,13 +315,15 @@ class GymBackend(EnvironmentBackend):
             held.calls = state.calls
             if await server.watch.lasted(life):
                 raise
-            raise NotSent(LOST, str(_restarted(server))) from None
+            raise NotSent(FaultKind.SESSION_LOST, str(_restarted(server))) from None
         except Transient as dropped:
             raise (dropped if await server.watch.lasted(life) else _restarted(server)) from None
         if not await server.watch.lasted(life):
             raise _restarted(server)
         if answer.status in PASSING:
-            raise answer.fault("verifier_error" if route == "verify" else "environment_error")
+            raise answer.fault(
+                FaultKind.VERIFIER_ERROR if route == "verify" else FaultKind.ENVIRONMENT_ERROR
+            )
         held.calls = state.calls + 1
         now = {"cookies": answer.cookies, "calls": held.calls, "proven": proven}
         return answer, state.model_copy(update=now)
@@ -324,7 +332,9 @@ class GymBackend(EnvironmentBackend):
         try:
             return self._servers[route(self.options, session.row)[1]]
         except ValueError as error:
-            raise Permanent("environment_error", f"The row has no server: {error}.") from None
+            raise Permanent(
+                FaultKind.ENVIRONMENT_ERROR, f"The row has no server: {error}."
+            ) from None
 
 
 async def _seed(
@@ -332,7 +342,7 @@ async def _seed(
 ) -> tuple[Answer, Profile]:
     if profile.typed:
         answer = await server.send("seed_session", wire.typed_seed(session, name), {}, line=line)
-        if answer.body("environment_error").get("resources_session_id") == name:
+        if answer.body(FaultKind.ENVIRONMENT_ERROR).get("resources_session_id") == name:
             return answer, profile
     # A server that did not echo the id has ignored the task, so its cookie is left behind too.
     route = "reset" if profile.stepwise else "seed_session"
@@ -351,7 +361,7 @@ async def _close(server: GymServer, session: Session, line: Line | None) -> None
         body = wire.identity(session, name) if closer == "close_session" else {}
         answer = await server.send(closer, body, cookies, line=line)
         if answer.status >= 300:
-            raise answer.fault("environment_error")
+            raise answer.fault(FaultKind.ENVIRONMENT_ERROR)
 
 
 def _is_a_tool_route(name: str) -> bool:
@@ -368,11 +378,13 @@ def _output(call: ToolCall, seen: ToolResult) -> str:
 
 def _unvouched(server: GymServer) -> NotSent:
     return NotSent(
-        LOST,
+        FaultKind.SESSION_LOST,
         f"Nobody can vouch for the session on {server.url}: that server has restarted, "
         "the worker that watched it is gone, or a request to it was cut off.",
     )
 
 
 def _restarted(server: GymServer) -> Transient:
-    return Transient(LOST, f"{server.url} has stopped or restarted, and its sessions with it.")
+    return Transient(
+        FaultKind.SESSION_LOST, f"{server.url} has stopped or restarted, and its sessions with it."
+    )

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from perdure.core.errors import LOST, Exhausted, NotSent
+from perdure.core.errors import Exhausted, FaultKind, NotSent
 from perdure.core.types import Verdict
 
 REPLAYS = 5
@@ -44,7 +44,7 @@ async def confirmed(
             return own
     if step := _steady_difference(replays):
         raise NotSent(
-            LOST,
+            FaultKind.SESSION_LOST,
             f"The session on {url} lost its state unseen, as in a restart behind a proxy: at "
             f"{step}, {REPLAYS} replays all gave one output, and the agent was shown another.",
         )
@@ -55,7 +55,7 @@ async def confirmed(
     alike = sorted((r.verdict for r in replays if r.verdict and not r.difference), key=_rank)
     if len(alike) <= REPLAYS // 2:
         raise Exhausted(
-            LOST,
+            FaultKind.SESSION_LOST,
             f"The session on {url} scored less than {REPLAYS} replays of it, whose outputs are "
             "random. That may be chance or a restart behind a proxy. Connect to it directly.",
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from perdure.core.errors import Fault, Transient
+from perdure.core.errors import Fault, FaultKind, Transient
 from perdure.core.log import log
 from perdure.core.text import redact
 from perdure.core.types import Json, Value
@@ -33,8 +33,10 @@ async def ask(servers: GymServers, recipe: Recipe, rows: Iterable[Json]) -> dict
                     "aggregate_metrics", {"verify_responses": group}, {}
                 )
         except TimeoutError:
-            raise Transient("verify_timeout", f"{url} took longer than limits.verify.") from None
-        found[name or ""] = answer.body("verifier_error")
+            raise Transient(
+                FaultKind.VERIFY_TIMEOUT, f"{url} took longer than limits.verify."
+            ) from None
+        found[name or ""] = answer.body(FaultKind.VERIFIER_ERROR)
     return dict(sorted(found.items()))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from perdure.core.errors import Fault, Permanent, Transient, Unavailable, Unreachable
+from perdure.core.errors import Fault, FaultKind, Permanent, Transient, Unavailable, Unreachable
 from perdure.core.text import one_line, parse_json
 from perdure.core.types import Json
 from perdure.integrations.nemo_gym.line import Line, Lines
@@ -40,7 +40,9 @@ class Answer(NamedTuple):
     def fault(self, kind: str) -> Fault:
         cause = f"{self.url} answered {self.status}: {_said(self.text)}"
         passing = self.status >= 500 or self.status in PASSING
-        return Transient(kind, cause) if passing else Permanent("environment_rejected", cause)
+        return (
+            Transient(kind, cause) if passing else Permanent(FaultKind.ENVIRONMENT_REJECTED, cause)
+        )
 
 
 class GymServer:
@@ -115,10 +117,12 @@ class GymServer:
                 # A verifier echoes its request.
                 text = await _read(reply, MAX_REPLY + len(data))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unavailable("environment_down", f"{self.url} does not answer: {error}") from None
+            raise Unavailable(
+                FaultKind.ENVIRONMENT_DOWN, f"{self.url} does not answer: {error}"
+            ) from None
         except (aiohttp.ClientError, OSError) as error:
             cause = f"{url} dropped the request ({type(error).__name__})."
-            raise Transient("environment_error", cause) from None
+            raise Transient(FaultKind.ENVIRONMENT_ERROR, cause) from None
         given = (header.partition(";")[0] for header in reply.headers.getall("Set-Cookie", ()))
         newer = dict(pair.strip().split("=", 1) for pair in given if "=" in pair)
         via = (*reply.headers.getall("Server", ()), *reply.headers.getall("Via", ()))
@@ -136,14 +140,14 @@ class GymServer:
         if not profile:
             found = f"its routes are {', '.join(map(str, routes))}" if routes else described.text
             raise Unavailable(
-                "environment_down",
+                FaultKind.ENVIRONMENT_DOWN,
                 f"{self.url} is not a NeMo Gym resources server: /openapi.json shows no "
                 f"/seed_session and no /reset ({one_line(found, 200)}).",
             )
         life.direct = mode.via == ("uvicorn",) and await is_uvicorn(self.url)
         if not await self.watch.lasted(life):
             raise Unavailable(
-                "environment_down",
+                FaultKind.ENVIRONMENT_DOWN,
                 f"{self.url} keeps no connection open, so a restart of it could not be noticed.",
             )
         return profile
@@ -168,7 +172,9 @@ async def _read(reply: aiohttp.ClientResponse, most: int) -> str:
     async for chunk in reply.content.iter_any():
         data += chunk
         if len(data) > most:
-            raise Permanent("environment_error", f"{reply.url} sent over 64 MiB, the limit.")
+            raise Permanent(
+                FaultKind.ENVIRONMENT_ERROR, f"{reply.url} sent over 64 MiB, the limit."
+            )
     return data.decode(errors="replace")
 
 

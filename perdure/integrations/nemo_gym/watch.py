@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from perdure.core.errors import Unavailable
+from perdure.core.errors import FaultKind, Unavailable
 from perdure.core.text import one_line
 from perdure.core.types import ToolCall
 from perdure.integrations.nemo_gym.line import Line
@@ -83,7 +83,7 @@ class Watch:
             self._keeper = asyncio.create_task(self._keep())
         if life := await asyncio.shield(ping):
             return life
-        raise Unavailable("environment_down", f"{self._url} {self._trouble}.")
+        raise Unavailable(FaultKind.ENVIRONMENT_DOWN, f"{self._url} {self._trouble}.")
 
     async def lasted(self, life: ServerInstance) -> bool:
         with suppress(Unavailable):

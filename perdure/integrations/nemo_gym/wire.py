@@ -5,7 +5,7 @@ import re
 import sys
 from typing import Any
 
-from perdure.core.errors import Permanent, Transient
+from perdure.core.errors import FaultKind, Permanent, Transient
 from perdure.core.items import tool_fields, user_message
 from perdure.core.text import one_line
 from perdure.core.tokens import FIELDS
@@ -50,7 +50,7 @@ def verdict(session: Session, url: str, reply: Json) -> Verdict:
     if kind := reply.get("_ng_failure_class"):
         said = one_line(str(reply.get("failure_reason") or "It gave no reason."), 1200)
         known = isinstance(kind, str) and re.fullmatch("[a-z_]{1,40}", kind)
-        raise Transient(kind if known else "verifier_error", f"{url} gave no score: {said}")
+        raise Transient(kind if known else FaultKind.VERIFIER_ERROR, f"{url} gave no score: {said}")
     echoed = session.row.items()
     info = {k: v for k, v in reply.items() if k not in _NOT_INFO and (k, v) not in echoed}
     return Verdict(reward(url, reply.get("reward")), reply.get("mask_sample") is True, info)
@@ -59,7 +59,9 @@ def verdict(session: Session, url: str, reply: Json) -> Verdict:
 def reward(url: str, given: Any) -> float:
     if not (isinstance(given, int | float) and abs(given) <= sys.float_info.max):
         said = one_line(json.dumps(given), 80)
-        raise Permanent("verifier_error", f"{url} gave the reward {said}, not a finite number.")
+        raise Permanent(
+            FaultKind.VERIFIER_ERROR, f"{url} gave the reward {said}, not a finite number."
+        )
     return float(given)
 
 

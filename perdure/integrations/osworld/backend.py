@@ -10,7 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from perdure.core.connections import Connections
-from perdure.core.errors import LOST, BadInput, Exhausted, Transient, Unavailable
+from perdure.core.errors import BadInput, Exhausted, FaultKind, Transient, Unavailable
 from perdure.core.text import ending_of
 from perdure.core.traits import EnvironmentTraits
 from perdure.core.types import Json, Response, ToolCall, Verdict
@@ -167,7 +167,7 @@ class DesktopBackend(EnvironmentBackend):
             async with self._guest({"lease": owner}) as guest:
                 await guest.ask("settle", mark="released")
         except Transient as fault:
-            if fault.kind != LOST:
+            if fault.kind != FaultKind.SESSION_LOST:
                 raise
 
     @property
@@ -208,7 +208,7 @@ class DesktopBackend(EnvironmentBackend):
         answer = await guest.ask("take", episode=str(session.episode), unused=again)
         if "busy" in answer:
             raise Unavailable(
-                "environment_down",
+                FaultKind.ENVIRONMENT_DOWN,
                 f"The desktop {guest.name} is in use by {answer['busy']}. If that run will never "
                 "end, cancel it, or reset the desktop.",
             )

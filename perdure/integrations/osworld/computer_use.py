@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from perdure.agents.agent import AgentAction, StepAgent
+from perdure.agents.agent import StepAgent
+from perdure.core import plugins
 from perdure.core.errors import BadInput
 from perdure.core.items import reasoning_of, text_of, user_message
-from perdure.core.plugins import Options
 from perdure.core.reply import Reply
 from perdure.core.types import Json, ToolCall
 from perdure.environments.backend import EnvironmentBackend, ToolResult
@@ -26,7 +26,8 @@ from perdure.integrations.osworld.options import desktop_of
 from perdure.integrations.osworld.task import task_of
 from perdure.integrations.scraping import PromptSource
 from perdure.journal import images
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
+from perdure.journal.record import AgentAction
 from perdure.models.finish import FILTERED, OVERFLOW, REFUSAL
 from perdure.recipe.rows import params_of
 from perdure.recipe.values import Count
@@ -40,7 +41,7 @@ class _Step(NamedTuple):
 class ComputerUseAgent(StepAgent):
     """Its state holds where each step's reply begins, and what this step has used up."""
 
-    class Options(Options):
+    class Options(plugins.Options):
         prompt: PromptSource = "builtin"
         reply_format: Literal["sections", "fenced"] = "sections"
         screenshots: Count = 3
@@ -59,13 +60,16 @@ class ComputerUseAgent(StepAgent):
     def hands_in(self, call: ToolCall) -> bool:
         return any(f'"{signal}"' in call.arguments for signal in (DONE, FAIL))
 
-    async def open(self, episode: Episode) -> AgentAction:
-        counts = {"steps": 0, "resamples": 0, "cut_off_replies": 0}
+    async def open(self, episode: EpisodeState) -> AgentAction:
         return AgentAction(
-            agent=episode.agent or {"starts": [], "tries": 0, "shed": 0, "counts": counts}
+            state=episode.agent.state or {"starts": [], "tries": 0, "shed": 0},
+            counts=episode.agent.counts or {"steps": 0, "resamples": 0, "cut_off_replies": 0},
         )
 
-    def request(self, row: Json, episode: Episode) -> Json:
+    def turns_taken(self, episode: EpisodeState) -> int:
+        return episode.agent.counts.get("steps", 0)
+
+    def request(self, row: Json, episode: EpisodeState) -> Json:
         steps = list(_steps(episode))
         first = len(steps) - self._window(episode)
         write = (
@@ -75,27 +79,31 @@ class ComputerUseAgent(StepAgent):
             "role": "system"
         }
         task = self._say("task", instruction=task_of(row).instruction)
-        task += "".join(f"\n{i['content']}\n" for i in episode.items if i.get("role") == "user")
+        task += "".join(
+            f"\n{i['content']}\n" for i in episode.transcript.items if i.get("role") == "user"
+        )
         return params_of(row) | {"input": [system, *write(task, steps, first)], "tools": []}
 
-    def read(self, episode: Episode, items: tuple[Json, ...], reply: Reply) -> AgentAction:
-        state, cut_off = episode.agent, reply.ending
-        counts = dict(state["counts"])
-        counts["resamples"] += bool(state["tries"])
-        counts["cut_off_replies"] += bool(reply.details["incomplete_details"])
+    def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
+        state, cut_off = episode.agent.state, reply.ending
+        counts = dict(episode.agent.counts)
+        if state["tries"]:
+            counts["resamples"] += 1
+        if reply.details["incomplete_details"]:
+            counts["cut_off_replies"] += 1
         if reply.ending in (FILTERED, REFUSAL):
-            return AgentAction(items, termination=reply.ending, agent=state | {"counts": counts})
+            return AgentAction(items, termination=reply.ending, counts=counts)
         if self.options.reply_format == "fenced":
             actions = replies.fenced(_said(items))
         elif not cut_off and (
-            code := replies.sections(_said(items), episode.environment["screen"])
+            code := replies.sections(_said(items), episode.environment.state["screen"])
         ):
             actions = [code]
         else:
             spent = state["tries"] + 1 >= self.options.samples
             ending = cut_off or "format_errors"
-            state = state | {"tries": state["tries"] + 1, "counts": counts}
-            return AgentAction(items, termination=ending if spent else None, agent=state)
+            state = state | {"tries": state["tries"] + 1}
+            return AgentAction(items, (), ending if spent else None, state, counts=counts)
         step = counts["steps"] = counts["steps"] + 1
         calls = tuple(
             ToolCall(
@@ -105,27 +113,28 @@ class ComputerUseAgent(StepAgent):
             )
             for n, action in enumerate(actions)
         )
-        starts = [*state["starts"], len(episode.items)]
+        starts = [*state["starts"], len(episode.transcript.items)]
         return AgentAction(
             (*items, *({"type": "function_call", **call.model_dump()} for call in calls)),
             calls,
             "max_turns" if step == self.max_turns else None,
-            {"starts": starts, "tries": 0, "shed": 0, "counts": counts},
+            {"starts": starts, "tries": 0, "shed": 0},
+            counts=counts,
         )
 
-    def shorten(self, episode: Episode) -> AgentAction:
+    def shorten(self, episode: EpisodeState) -> AgentAction:
         """The request overflowed, which costs a sample. The next has one screenshot fewer."""
-        state = episode.agent
+        state = episode.agent.state
         if self._window(episode) == 1 or state["tries"] + 1 >= self.options.samples:
             return AgentAction(termination=OVERFLOW)
-        return AgentAction(agent=state | {"tries": state["tries"] + 1, "shed": state["shed"] + 1})
+        return AgentAction(state=state | {"tries": state["tries"] + 1, "shed": state["shed"] + 1})
 
-    def observe(self, episode: Episode, call: ToolCall, result: ToolResult) -> AgentAction:
+    def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
         """As in OSWorld, the actions that follow DONE or FAIL in one reply still run."""
         return AgentAction(result.items(call), termination=result.ending)
 
-    def _window(self, episode: Episode) -> int:
-        state = episode.agent
+    def _window(self, episode: EpisodeState) -> int:
+        state = episode.agent.state
         return int(min(self.options.screenshots, len(state["starts"]) + 1) - state["shed"])
 
     def _with_sections(self, task: str, steps: list[_Step], first: int) -> Iterator[Json]:
@@ -158,11 +167,11 @@ class ComputerUseAgent(StepAgent):
         return re.sub(r"\{(\w+)\}", lambda m: str(values.get(m[1], m[0])), self.prompt[template])
 
 
-def _steps(episode: Episode) -> Iterator[_Step]:
+def _steps(episode: EpisodeState) -> Iterator[_Step]:
     """Those that were taken, and then the one at hand."""
-    items, seen = episode.items, 0
-    [screen] = images.references(episode.observation)
-    for start in (*episode.agent["starts"], len(items)):
+    items, seen = episode.transcript.items, 0
+    [screen] = images.references(episode.transcript.observation)
+    for start in (*episode.agent.state["starts"], len(items)):
         screen = [screen, *images.references(items[seen:start])][-1]
         reply = takewhile(lambda item: item["type"] != "function_call_output", items[start:])
         yield _Step(screen, list(reply))

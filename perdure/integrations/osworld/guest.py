@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from perdure.core.errors import LOST, Transient
+from perdure.core.errors import FaultKind, Transient
 from perdure.core.text import ending_of, one_line
 from perdure.core.types import Json
 from perdure.journal import images
@@ -113,7 +113,10 @@ class Guest:
                 said = ending_of(ran["error"], 300)
                 raise trouble(f"The desktop {self.name} cannot keep our marks: {said}") from None
             if "lost" in answer:
-                raise Transient(LOST, f"The desktop {self.name} was reset, or used by another.")
+                raise Transient(
+                    FaultKind.SESSION_LOST,
+                    f"The desktop {self.name} was reset, or used by another.",
+                )
             if "running" not in answer:
                 return answer
 

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from perdure.core.errors import Transient, Unavailable
+from perdure.core.errors import FaultKind, Transient, Unavailable
 from perdure.core.text import ending_of
 from perdure.core.types import Json
 from perdure.integrations.osworld.bench import Bench
@@ -91,7 +91,7 @@ class OSWorld:
         if self._relay.fault:
             raise self._relay.fault
         if _NOT_INSTALLED in answer.get("error", ""):
-            raise Unavailable("wrong_worker", f"This worker has no desktop-env. {CURE}.")
+            raise Unavailable(FaultKind.WRONG_WORKER, f"This worker has no desktop-env. {CURE}.")
         if "error" in answer:
             raise Transient("evaluator_error", f"In OSWorld: {ending_of(answer['error'], 1000)}")
         return answer["value"]
@@ -112,4 +112,4 @@ class OSWorld:
                 limit=2**24,
             )
         except OSError as error:
-            raise Unavailable("wrong_worker", f"{error}. {CURE}.") from None
+            raise Unavailable(FaultKind.WRONG_WORKER, f"{error}. {CURE}.") from None

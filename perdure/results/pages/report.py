@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from perdure.core.errors import DamagedJournal
+from perdure.core.errors import FaultKind
 from perdure.core.text import shorten
 from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
@@ -24,7 +24,7 @@ async def write_report(journal: Journal, state: RunState, path: Path, most: int)
     for slot, result in sorted(state.results.items()):
         if failure := result.failure:
             failures[f"{failure.kind} at {failure.step}"].append(result)
-        if result.termination != DamagedJournal.KIND:
+        if result.termination != FaultKind.JOURNAL_DAMAGED:
             costs.add(await journal.records(EpisodeId(run, *slot)))
             readable.append(result)
     shown = _of_each_kind(readable, most)

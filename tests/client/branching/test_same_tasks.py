@@ -12,7 +12,7 @@ from perdure.client.revisions import first_plan, store_plan
 from perdure.client.validate import drafted
 from perdure.core.items import user_message
 from perdure.core.types import EpisodeId
-from perdure.journal.episode import Episode
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
 from perdure.journal.memory import MemoryStore
 from perdure.journal.record import Record
@@ -53,7 +53,7 @@ async def refusal(recipe, before, after):
         seed = Record(
             step="seed", tools=(), observation=[user_message(question)] if question else []
         )
-        await journal.append(Episode(EpisodeId("r", task, 0)), seed)
+        await journal.append(EpisodeState(EpisodeId("r", task, 0)), seed)
     with drafted(recipe, after) as draft:
         try:
             await check_same_tasks(journal, plan, recipe, draft.snapshot.rows(0))

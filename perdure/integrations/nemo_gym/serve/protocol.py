@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import BaseModel, Field, StrictInt, StrictStr
 
+from perdure.core.errors import FaultKind
 from perdure.core.types import Failed, Json, Outcome
 from perdure.recipe.rows import PARAMS
 from perdure.results.rollout import SERVER
@@ -117,7 +118,7 @@ class RunRequest:
             return flat | {key: self.body[key] for key in ("agent_ref",) if key in self.body}
         failure = {
             "failure_reason": flat["_ng_failure_message"][:2000],
-            "failure_kind": kind if kind == "judge_failed" else f"{SERVER}:{kind}",
+            "failure_kind": kind if kind == FaultKind.JUDGE_FAILED else f"{SERVER}:{kind}",
             "terminal": flat["_ng_failure_terminal"],
             "stage": flat["_ng_failure_stage"],
             "partial_response": flat.get("_ng_failure_partial_response"),

@@ -1,7 +1,5 @@
-"""A streamed reply, put together into the body that the same call would give unstreamed."""
+"""Adding up the JSON fragments of a streamed reply, in all the ways that servers send them."""
 
-import json
-from collections.abc import AsyncIterator
 from typing import Any
 
 from perdure.core.types import Json
@@ -26,47 +24,13 @@ class _Text(list[str]):
     """The pieces of a string. They are joined once, since adding to a string copies it."""
 
 
-async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
-    """The JSON in each server-sent event. Raises ValueError."""
-    pending = bytearray()
-    async for chunk in chunks:
-        pending += chunk
-        if b"\n" in chunk:
-            *lines, pending = pending.split(b"\n")
-            for line in lines:
-                field, _, data = line.decode(errors="replace").partition(":")
-                if field == "data" and data.strip() not in ("", "[DONE]"):
-                    yield json.loads(data)
-
-
-async def chat_completion(chunks: AsyncIterator[Json]) -> Json:
-    whole: Json = {}
-    async for chunk in chunks:
-        if chunk.get("error"):
-            return {"error": chunk["error"]}
-        _merge(whole, chunk)
-    for choice in whole.get("choices", ()):
-        choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
-    return dict(_joined(whole) | {"object": "chat.completion"})
-
-
-async def response(chunks: AsyncIterator[Json]) -> Json:
-    """The last event of a Responses stream holds the whole of it."""
-    last: Json = {"status": "in_progress"}
-    async for event in chunks:
-        if event.get("type") == "error" or event.get("error"):
-            return {"error": event.get("error") or event}
-        last = event.get("response") or last
-    return last
-
-
-def _merge(whole: Json, part: Json) -> None:
+def merge(whole: Json, part: Json) -> None:
     for key, value in part.items():
         if isinstance(value, dict):
-            _merge(_place(whole, key, dict), value)
+            merge(_place(whole, key, dict), value)
         elif isinstance(value, list) and key in _SENT_IN_PARTS:
             for piece in value:
-                _merge(_continued(_place(whole, key, list), piece), piece)
+                merge(_continued(_place(whole, key, list), piece), piece)
         elif isinstance(value, list) and key != "prompt_token_ids":
             _place(whole, key, list).extend(value)
         elif isinstance(value, str) and (key in _GROWING_TEXT or key == "name"):
@@ -108,12 +72,12 @@ def _next_call(entry: Json, piece: Json) -> bool:
     return "".join((entry.get("function") or {}).get("arguments") or ()).rstrip().endswith("}")
 
 
-def _joined(value: Any, key: str = "") -> Any:
+def joined(value: Any, key: str = "") -> Any:
     if isinstance(value, _Text):
         return "".join(value)
     if isinstance(value, dict):
         dropped = "index" if key in _NUMBERED_FOR_THE_STREAM else None
-        return {name: _joined(inner, name) for name, inner in value.items() if name != dropped}
+        return {name: joined(inner, name) for name, inner in value.items() if name != dropped}
     if isinstance(value, list) and key in _SENT_IN_PARTS:
-        return [_joined(entry, key) for entry in value]
+        return [joined(entry, key) for entry in value]
     return value

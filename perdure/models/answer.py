@@ -1,14 +1,14 @@
-"""What the two model APIs have in common."""
+"""A model's answer, and the parts from which each API builds one."""
 
 import json
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from perdure.core.items import text_of
+from perdure.core.items import assistant_message, text_of
 from perdure.core.reply import Reply
 from perdure.core.tokens import FIELDS, Tokens
-from perdure.core.types import Json
-from perdure.models.finish import incomplete_reason
+from perdure.core.types import Json, ToolCall
+from perdure.models.finish import ending_of, incomplete_reason
 
 
 class Answer(NamedTuple):
@@ -16,28 +16,30 @@ class Answer(NamedTuple):
     reply: Reply
     streamed: bool = False
 
+    @classmethod
+    def of(
+        cls,
+        raw: Json,
+        label: str,
+        *,
+        text: str = "",
+        calls: Sequence[ToolCall] = (),
+        finish_reason: str = "stop",
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+    ) -> "Answer":
+        """Build an answer from its plain parts. Raises ValueError for an unknown finish reason."""
+        said = [assistant_message(f"msg_{label}", text)] if text or not calls else []
+        items = (*said, *(function_call(call.call_id, dict(call)) for call in calls))
+        usage = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+        ending = ending_of(finish_reason)
+        about = details(raw | {"usage": usage}, label, ending, ("input", "output"))
+        return check_sampled(cls(items, Reply(raw=raw, details=about, ending=ending)))
+
     def ended(self, ending: str) -> "Answer":
         """The same answer, with an ending that its server did not report."""
         update = {"ending": ending, "details": self.reply.details | _status(ending)}
         return self._replace(reply=self.reply.model_copy(update=update))
-
-
-class ModelApi(Protocol):
-    """Implemented by the modules `chat` and `responses`."""
-
-    PATH: str
-
-    def encode(self, request: Json, reasoning_field: str | None) -> Json:
-        """The body to post. Raises ValueError for what this API cannot carry."""
-
-    def decode(self, body: Json, label: str) -> Answer:
-        """`label` makes the ids that the server left out. Raises if the body is no reply.
-
-        Token ids are moved out of `body`, so that they are stored once.
-        """
-
-    async def assemble(self, chunks: AsyncIterator[Json]) -> Json:
-        """The body that a stream's events add up to."""
 
 
 def function_call(call_id: Any, function: Json) -> Json:
@@ -50,6 +52,22 @@ def function_call(call_id: Any, function: Json) -> Json:
         "name": str(function.get("name") or ""),
         "arguments": arguments if arguments.strip() else "{}",
     }
+
+
+def given_content(content: Any) -> str | list[Json]:
+    """Bring what an agent sent as a message's content, in any shape, to a transcript's form."""
+    if isinstance(content, list):
+        return [_given_part(part) for part in content]
+    return content if isinstance(content, str) else json.dumps(content) if content else ""
+
+
+def _given_part(part: Any) -> Json:
+    match part:
+        case {"text": str(text)}:
+            return {"type": "input_text", "text": text}
+        case {"image_url": str(url)} | {"image_url": {"url": str(url)}}:
+            return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return {"type": "input_text", "text": json.dumps(part)}
 
 
 def forces_a_call(tool_choice: object) -> bool:

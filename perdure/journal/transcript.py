@@ -1,0 +1,115 @@
+"""The conversation so far: the part of an episode that the model has seen or written."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from perdure.core.items import ECHO, by_model
+from perdure.core.reply import Reply
+from perdure.core.tokens import Tokens, with_tokens
+from perdure.core.types import Json, ToolCall, Version
+from perdure.journal.record import (
+    OUT_OF_TIME,
+    AgentRecord,
+    Branched,
+    Received,
+    Record,
+    Seeded,
+    ToolRan,
+    reply_in,
+)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    observation: tuple[Json, ...] = ()
+    """The seed added these items to the row's prompt."""
+    prompt: tuple[Json, ...] = ()
+    """An agent with a prompt of its own put these in place of both."""
+    tools: tuple[Json, ...] | None = None
+    """This is None until the episode has been seeded."""
+    items: tuple[Json, ...] = ()
+    turns: int = 0
+    calls: tuple[ToolCall, ...] = ()
+    """The last turn made these tool calls, of which `pending` have yet to run."""
+    pending: tuple[ToolCall, ...] = ()
+    unread: Received | None = None
+    details: Json = field(default_factory=dict)
+    """The last reply said this beside its items."""
+    usage: Json | None = None
+    reasoning_field: str | None = None
+    echoes: tuple[tuple[int, Json], ...] = ()
+    """Each reply goes back to its server with these fields, listed by its last item's index."""
+    tokens: tuple[tuple[int, Tokens], ...] = ()
+    """Each call had these token ids, listed in the same way."""
+    token_sequence: tuple[int, ...] = ()
+    token_breaks: tuple[int, ...] = ()
+    """In these turns the prompt did not extend the prompt and output of the turn before."""
+    policy_versions: tuple[Version | None, ...] = ()
+
+    def history(self) -> list[Json]:
+        """Give the items as the next request is to send them back."""
+        items = with_tokens(self.items, self.tokens, sending=True)
+        for index, echo in self.echoes:
+            items[index] = items[index] | {ECHO: echo}
+        return items
+
+    def after(self, record: Record) -> Self:
+        match record:
+            case Seeded(tools=tuple()):
+                return replace(self, observation=record.observation, tools=record.tools)
+            case Branched():
+                return replace(self, items=self.items + record.hint)
+            case Received():
+                return replace(self, unread=record)
+            case AgentRecord(action=action):
+                reply, pending = reply_in(record), self.pending
+                if action.termination == OUT_OF_TIME or action.drop_calls:
+                    pending = ()
+                else:
+                    pending = (
+                        pending[1:] if isinstance(record, ToolRan) else pending
+                    ) + action.calls
+                return replace(
+                    self._with_reply(reply, action.items) if reply else self,
+                    prompt=action.prompt or self.prompt,
+                    tools=self.tools if action.tools is None else action.tools,
+                    items=self.items + action.items,
+                    calls=action.calls or self.calls,
+                    pending=pending,
+                )
+        return self
+
+    def _with_reply(self, reply: Reply, added: tuple[Json, ...]) -> Self:
+        own = [index for index, item in enumerate(added, len(self.items)) if by_model(item)]
+        return replace(
+            self._with_tokens(reply.tokens, own[-1]) if reply.tokens and own else self,
+            echoes=(*self.echoes, (own[-1], reply.echo)) if reply.echo and own else self.echoes,
+            turns=self.turns + 1,
+            unread=None,
+            policy_versions=(*self.policy_versions, reply.policy_version),
+            details=reply.details,
+            usage=_total(self.usage, reply.details.get("usage")),
+            reasoning_field=reply.reasoning_field or self.reasoning_field,
+        )
+
+    def _with_tokens(self, tokens: Tokens, index: int) -> Self:
+        broke = tokens.shared < len(self.token_sequence)
+        return replace(
+            self,
+            tokens=(*self.tokens, (index, tokens)),
+            token_sequence=tokens.sequence(self.token_sequence),
+            token_breaks=(*self.token_breaks, self.turns + 1) if broke else self.token_breaks,
+        )
+
+
+def _total(usage: Json | None, more: Json | None) -> Json | None:
+    """Sum as Gym does: a call without usage is skipped, and an unknown detail stays unknown."""
+    if usage is None or more is None:
+        return usage or more
+
+    def add(a: Any, b: Any) -> Any:
+        if isinstance(a, dict):
+            return _total(a, b)
+        return None if None in (a, b) else a + b
+
+    return {key: add(value, more[key]) for key, value in usage.items()}

@@ -171,8 +171,10 @@ class Attempt:
         return ApplicationError(failure.cause, setbacks, type=failure.kind, next_retry_delay=delay)
 
     def count(self, *, wait: bool) -> None:
-        self._waits += wait
-        self._faults += not wait
+        if wait:
+            self._waits += 1
+        else:
+            self._faults += 1
         activity.heartbeat(self.details())
 
 

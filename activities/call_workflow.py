@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 from perdure.activities.causes import spelt_out
 from perdure.activities.dispatcher.supervisor import call_id, start_of
 from perdure.activities.progress import progress_of
-from perdure.activities.rpc import report_wait
+from perdure.activities.rpc import retry_rpc
 from perdure.core.errors import Exhausted, FaultKind, Permanent
 from perdure.core.types import EpisodeId, Failure
 from perdure.journal.episode import EpisodeState
@@ -28,18 +28,15 @@ class CallWorkflows:
     journal: Journal
 
     async def answer(self, id: EpisodeId, number: int) -> Replied:
-        while True:
-            try:
-                call = await self.journal.episode(id, number)
-                if isinstance(call.last, Replied):
-                    return call.last
-                if (await self.journal.gate(id.run)).closed:
-                    await asyncio.sleep(0.5)
-                else:
-                    await self._make(call, number)
-            except (RPCError, OSError) as error:
-                report_wait(error)
-                await asyncio.sleep(1)
+        return await retry_rpc(lambda: self._answer(id, number), refusals=True)
+
+    async def _answer(self, id: EpisodeId, number: int) -> Replied:
+        while not isinstance((call := await self.journal.episode(id, number)).last, Replied):
+            if (await self.journal.gate(id.run)).closed:
+                await asyncio.sleep(0.5)
+            else:
+                await self._make(call, number)
+        return call.last
 
     async def abandon(self, id: EpisodeId, number: int) -> None:
         with suppress(RPCError):

@@ -1,12 +1,15 @@
 """What an error from Temporal means."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.core.log import log, said_lately
+from perdure.core.retrying import outwait
 
+T = TypeVar("T")
 _PASSING = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -32,6 +35,21 @@ def report_wait(error: RPCError | OSError, *, embedded: bool = False) -> None:
         trouble = "waiting for Temporal"
     if not said_lately(trouble):
         log.warning(trouble, cause=error)
+
+
+async def retry_rpc(
+    work: Callable[[], Awaitable[T]], *, refusals: bool = False, embedded: bool = False
+) -> T:
+    """Wait out an outage of Temporal. With `refusals`, also the journal's, and any refusal."""
+
+    def passing(error: BaseException) -> bool:
+        if not isinstance(error, RPCError | OSError):
+            return False
+        if again := refusals or (isinstance(error, RPCError) and will_pass(error)):
+            report_wait(error, embedded=embedded)
+        return again
+
+    return await outwait(work, passing)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from perdure.recipe.schema import Pool
 from perdure.sandboxes import commands
 from perdure.sandboxes.containers import Containers
 from perdure.sandboxes.engine import Engine
-from perdure.sandboxes.sandbox import Label, Sandbox
+from perdure.sandboxes.sandbox import Sandbox, SandboxLabel
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 from tests.sandboxes import peers
 from tests.support.folders import write_task
@@ -33,7 +33,7 @@ async def timed(work: Awaitable[object]) -> float:
 
 async def one_command() -> None:
     provider, engine = Containers(Pool(engine="podman")), Engine("podman")
-    label = Label.of(EpisodeId("bench", 0, 0), "")
+    label = SandboxLabel.of(EpisodeId("bench", 0, 0), "")
     box = Sandbox(provider, await provider.create(label, SandboxSpec({MAIN: Service(BASE)}), None))
     await commands.prepare(box)
     bare, once = [], []

@@ -1,29 +1,25 @@
-"""Finding Temporal and the journal, and connecting."""
+"""Connecting to Temporal."""
 
 import asyncio
-import os
 import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, RPCError
 
 from perdure.core.errors import BadInput
 from perdure.core.home import make_home
 from perdure.core.log import log
-from perdure.core.types import Value
-from perdure.journal.store import open_store
 from perdure.workers.embedded import Embedded, Ports
+from perdure.workers.location import Location, temporal_settings
 from perdure.workers.namespace import WrongType, prepare
 
 RETENTION = timedelta(days=30)
@@ -31,36 +27,6 @@ _PATIENCE = 10
 _ABOUT_ACCESS = re.compile(
     "authenticat|authoriz|permission|certificate|tls|InvalidMessage", re.IGNORECASE
 )
-
-
-class Location(Value):
-    """Where a run's state is."""
-
-    store: str
-    home: Path
-    address: str | None = None
-    """None for the home's own Temporal server."""
-    namespace: str = "default"
-
-    @classmethod
-    def find(
-        cls, address: str | None = None, home: str | Path | None = None, store: str | None = None
-    ) -> Self:
-        """Whatever is not given comes from the environment."""
-        folder = Path(home or os.environ.get("PERDURE_HOME") or ".perdure").expanduser().resolve()
-        store = store or os.environ.get("PERDURE_STORE") or str(folder / "journal")
-        settings = _settings()
-        address = address or settings.get("target_host")
-        namespace = (address and settings.get("namespace")) or "default"
-        return cls(store=open_store(store).url, home=folder, address=address, namespace=namespace)
-
-    def today(self) -> Self:
-        """A stored location, brought up to date: Temporal or the project may have moved."""
-        now = self.find()
-        update: dict[str, Any] = {"address": now.address} if self.address and now.address else {}
-        if not open_store(self.store).exists():
-            update |= {"store": now.store, "home": now.home}
-        return self.model_copy(update=update)
 
 
 class Connection(NamedTuple):
@@ -85,7 +51,7 @@ async def connected(location: Location, wanted: Ports | None = None) -> AsyncIte
 
 async def dial(location: Location, address: str) -> Client:
     on_loopback: dict[str, Any] = {"grpc_compression": GrpcCompression.NONE}
-    settings = _settings() if location.address else on_loopback
+    settings = temporal_settings() if location.address else on_loopback
     settings |= {"target_host": address, "namespace": location.namespace, "runtime": _runtime()}
     try:
         async with asyncio.timeout(10):
@@ -102,13 +68,6 @@ async def dial(location: Location, address: str) -> Client:
 def _runtime() -> Runtime:
     """The SDK's core logs each call that meets a restarting server, though it retries them all."""
     return Runtime(telemetry=TelemetryConfig(logging=None))
-
-
-def _settings() -> dict[str, Any]:
-    try:
-        return dict(ClientConfig.load_client_connect_config())
-    except Exception as error:
-        raise BadInput(f"Temporal's client settings cannot be read: {error}") from None
 
 
 async def _when_ready(location: Location, address: str, seconds: float) -> Client:

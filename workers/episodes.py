@@ -36,6 +36,21 @@ CACHED_WORKFLOWS = 5000
 _RUNS_AT_ONCE = 1000
 
 
+def episode_activities(connections: Connections, gateway: Gateway) -> dict[str, Callable[..., Any]]:
+    journal, external = gateway.journal, ExternalAgentSteps(connections, gateway)
+    resources, agent = ResourceSteps(journal, connections), AgentSteps(external)
+    return {
+        "seed": resources.seed,
+        "open_agent": agent.open,
+        "activate": external.activate,
+        "tool": ToolStep(journal, connections).call,
+        "close_agent": agent.close,
+        "verify": VerifyStep(journal, connections).verify,
+        "close_resources": resources.close,
+        "outcome": OutcomeStep(journal).record,
+    }
+
+
 @asynccontextmanager
 async def episode_worker(
     temporal: Client,
@@ -48,11 +63,8 @@ async def episode_worker(
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     gateway = Gateway(journal, CallWorkflows(temporal, journal))
-    external = ExternalAgentSteps(connections, gateway)
-    resources, agent = ResourceSteps(journal, connections), AgentSteps(external)
-    tool, verify = ToolStep(journal, connections), VerifyStep(journal, connections)
-    on_host: list[Callable[..., Any]] = [tool.call, verify.verify, resources.close]
-    on_host += [agent.open, external.activate, agent.close]
+    activities = episode_activities(connections, gateway)
+    on_host = [each for name, each in activities.items() if name not in ("seed", "outcome")]
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
     # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
     loyalty = min(slots / 12, 120) if slots > 128 else max(1, slots / 64)
@@ -60,7 +72,7 @@ async def episode_worker(
         temporal,
         task_queue=queues.episodes,
         workflows=WORKFLOWS,
-        activities=[resources.seed, *on_host, OutcomeStep(journal).record],
+        activities=list(activities.values()),
         max_concurrent_activities=slots,
         max_concurrent_local_activities=slots,
         # A workflow task lasts as long as its local activities. The SDK needs two at least.

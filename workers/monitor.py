@@ -8,6 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from perdure.core.errors import BadInput
+from perdure.core.http import bind, listen
 from perdure.core.telemetry import REGISTRY
 
 
@@ -36,13 +37,11 @@ async def monitored(
     app.add_routes(
         [web.get("/metrics", metrics), web.get("/healthz", alive), web.get("/readyz", ready)]
     )
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
     try:
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except (OSError, UnicodeError) as error:
-            raise BadInput(f"--metrics {address}: {error}. Choose another address.") from None
+        runner = await listen(app, bind(host, port))
+    except (OSError, UnicodeError, TypeError) as error:
+        raise BadInput(f"--metrics {address}: {error}. Choose another address.") from None
+    try:
         yield
     finally:
         await runner.cleanup()

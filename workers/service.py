@@ -14,7 +14,8 @@ from perdure.core.errors import PerdureError
 from perdure.core.log import log
 from perdure.journal.journal import Journal
 from perdure.journal.store import check_store, open_store
-from perdure.workers.connection import Location, connected
+from perdure.workers.connection import connected
+from perdure.workers.location import Location
 from perdure.workers.monitor import monitored
 from perdure.workers.serving import Tasks
 

@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError, is_cancelled_exception
 with workflow.unsafe.imports_passed_through():
     from perdure.core.errors import FaultKind
     from perdure.core.types import Failure, StepName
-    from perdure.journal.lifecycle import closing_due
+    from perdure.journal.lifecycle import closing_steps
     from perdure.workflows import attributes
     from perdure.workflows.messages import Progress, RetryCounts, Start, Step
     from perdure.workflows.policies import POLICIES, budget
@@ -50,9 +50,7 @@ class Steps:
         await self._run(step)
 
     async def close(self, step: StepName) -> None:
-        due = self._progress.due
-        no_agent = due == "seed" and self._progress.lost != "tool"
-        if closing_due(step, due) and not (step == "close_agent" and no_agent):
+        if step in closing_steps(self._progress.due, self._progress.lost):
             await self._run(step)
 
     def fail(self, error: BaseException) -> None:

@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.lost_tail import go_on_from_records
 from perdure.activities.progress import progress_of
-from perdure.activities.rpc import report_wait, unless_gone, will_pass
+from perdure.activities.rpc import retry_rpc, unless_gone
 from perdure.core.errors import DamagedJournal, FaultKind, PerdureError
 from perdure.core.log import log
 from perdure.core.text import one_line, redact
@@ -87,16 +87,17 @@ class EpisodeSupervisor:
 
     async def result(self) -> Result:
         row = await retry_io(lambda: self.journal.row(self.plan, self.id.task))
-        while True:
-            try:
-                return _loggable(result_of(row, await self._ended_or_damaged(row), self.round))
-            except (RPCError, OSError) as error:
-                report_wait(error, embedded=self.plan.queues.private)
-                await asyncio.sleep(1)
-            except PerdureError:
-                raise
-            except Exception as error:
-                return await self._failed_by(error, row)
+        try:
+            episode = await retry_rpc(
+                lambda: self._ended_or_damaged(row),
+                refusals=True,
+                embedded=self.plan.queues.private,
+            )
+            return _loggable(result_of(row, episode, self.round))
+        except PerdureError:
+            raise
+        except Exception as error:
+            return await self._failed_by(error, row)
 
     async def signal(self) -> None:
         """Pass a pause or a cancellation on to the workflow, if there is one yet."""
@@ -234,20 +235,14 @@ class EpisodeSupervisor:
 
     async def _closed(self) -> tuple[bool, BaseException | None]:
         """Whether Temporal knows the workflow, and what it failed with."""
-        while True:
-            try:
-                with unless_gone():
-                    await self._handle.result()
-                    return True, None
-                return False, None
-            except WorkflowFailureError as failed:
-                return True, failed.cause
-            except RPCError as error:
+        try:
+            with unless_gone():
                 # A server caps its long polls, and those over the cap wait their turn here.
-                if not will_pass(error):
-                    raise
-                report_wait(error, embedded=self.plan.queues.private)
-                await asyncio.sleep(1)
+                await retry_rpc(self._handle.result, embedded=self.plan.queues.private)
+                return True, None
+        except WorkflowFailureError as failed:
+            return True, failed.cause
+        return False, None
 
 
 def _loggable(result: Result) -> Result:

@@ -12,7 +12,8 @@ from datetime import timedelta
 from temporalio import activity, workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from perdure.workers.connection import Location, connected
+from perdure.workers.connection import connected
+from perdure.workers.location import Location
 
 _PAYLOAD = "x" * 250
 _TIMEOUT = timedelta(minutes=10)

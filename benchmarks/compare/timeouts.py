@@ -3,7 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from perdure.workers.connection import Location, connected
+from perdure.workers.connection import connected
+from perdure.workers.location import Location
 
 
 async def count_timeouts(home: Path, episodes: list[str]) -> dict[str, int]:

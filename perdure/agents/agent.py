@@ -14,6 +14,7 @@ from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan, Prompt
 from perdure.journal.record import AgentAction
 from perdure.models.finish import OVERFLOW
+from perdure.recipe.rows import params_of, prompt_of
 from perdure.recipe.schema import Pool, Recipe
 from perdure.sandboxes.spec import SandboxSpec
 
@@ -77,9 +78,11 @@ class StepAgent(AgentPlugin):
     Otherwise the reply is stored first, and no fault in `read` can cost a second model call.
     """
 
-    @abstractmethod
     def request(self, row: Json, episode: EpisodeState) -> Json:
-        """Give the next model request, in the Responses API's terms."""
+        """Give the next request, in the Responses API's terms. By default, all goes into it."""
+        said = episode.transcript
+        request = params_of(row) | {"input": [*prompt_of(row), *said.observation, *said.history()]}
+        return request | {"tools": list(said.tools)} if said.tools else request
 
     @abstractmethod
     def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:

@@ -29,7 +29,7 @@ from perdure.recipe.variables import filled
 from perdure.sandboxes import archives, commands, host
 from perdure.sandboxes.commands import Command, Wrecked
 from perdure.sandboxes.pools import this_machine
-from perdure.sandboxes.sandbox import MIB, Gone, Sandbox, Workspace
+from perdure.sandboxes.sandbox import MIB, Sandbox, SandboxGone, Workspace
 from perdure.sandboxes.spec import SandboxSpec
 from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
@@ -187,7 +187,7 @@ class _Program:
 
     async def stop(self, *, services: bool) -> None:
         # The verifier finds out for itself that a sandbox is gone.
-        with suppress(Gone):
+        with suppress(SandboxGone):
             if self._workspace or host.exists(self._box):
                 await commands.fence(self._box)
             if services:
@@ -197,7 +197,7 @@ class _Program:
         if not (self._workspace or host.exists(self._box)):
             return {}, None
         members = []
-        with suppress(Gone, Wrecked, tarfile.TarError):
+        with suppress(SandboxGone, Wrecked, tarfile.TarError):
             # Behind the fence, this only collects.
             result = await commands.run_once(self._box, self._command({}))
             members.append(archives.entry("agent/output.txt", result.output.encode()))

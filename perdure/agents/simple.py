@@ -12,7 +12,6 @@ from perdure.journal.record import AgentAction
 from perdure.models.answer import forces_a_call
 from perdure.models.finish import CUT_OFF, FILTERED, OVERFLOW
 from perdure.models.request import extra_body
-from perdure.recipe.rows import params_of, prompt_of
 from perdure.recipe.values import Count
 
 STEPWISE_TURNS = 10
@@ -35,25 +34,16 @@ class SimpleAgent(StepAgent):
         return AgentAction(state=episode.agent.state or {"valid_turn": 0})
 
     def request(self, row: Json, episode: EpisodeState) -> Json:
-        request = params_of(row)
+        request = super().request(row, episode)
         choice = (extra_body(self.recipe.model, request) | request).get("tool_choice")
         # This loop ends on a reply with no call, which a call that is always forced rules out.
         if episode.transcript.turns and not episode.environment.stepwise and forces_a_call(choice):
             request["tool_choice"] = "auto"
-        request["input"] = [
-            *prompt_of(row),
-            *episode.transcript.observation,
-            *episode.transcript.history(),
-        ]
-        return (
-            request | {"tools": list(episode.transcript.tools)}
-            if episode.transcript.tools
-            else request
-        )
+        return request
 
     def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         kinds = {item["type"] for item in items}
-        calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
+        calls = ToolCall.all_in(items)
         if kinds == {"reasoning"} and reply.ending in (None, CUT_OFF):
             return AgentAction(items, termination="incomplete_reasoning")
         if reply.ending:

@@ -382,6 +382,6 @@ def main() -> None:
         from perdure.core.text import printable, redact
 
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        cure = ". Make room for the output folder and the journal, then run this again." * full
-        print(f"perdure: {printable(redact(str(error)))}{cure}", file=sys.stderr)
+        cure = ". Make room for the output folder and the journal, then run this again."
+        print(f"perdure: {printable(redact(str(error)))}{cure if full else ''}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -20,7 +20,7 @@ from perdure.journal.plan import Origin
 from perdure.journal.record import Difference
 from perdure.recipe.resolve import Setting, resolve
 from perdure.results.output_files import ROLLOUTS
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 _SHOWN = 10
 
@@ -74,12 +74,12 @@ async def _rescore(source: RunFile, replay: bool, settings: list[Setting], folde
     async with aclosing(Runtime(content.location.today())) as runtime:
         if earlier and await runtime.journal.deleted(source.run):
             recipe = resolve(
-                (await runtime.find(earlier.run)).plan.recipe.model_dump(), settings
+                (await runtime.journal.find(earlier.run)).plan.recipe.model_dump(), settings
             ).check()
             draft = draft_of(recipe, origin)
             status, left_out = await begin(runtime, draft, folder, content, True), 0
         else:
-            state = await runtime.find(source.run)
+            state = await runtime.journal.find(source.run)
             today = source.recipe_today(state.plan, settings)
             async with rescore_draft(runtime.journal, state, today, origin) as draft:
                 status = await begin(runtime, draft, folder, content, bool(earlier))
@@ -110,4 +110,4 @@ def _compare(rollouts: Path, left_out: int) -> None:
 
 def _some(lines: list[str]) -> list[str]:
     rest = f"  And {len(lines) - _SHOWN:,} more. Each row says so under `perdure`."
-    return sorted(lines)[:_SHOWN] + [rest] * (len(lines) > _SHOWN)
+    return [*sorted(lines)[:_SHOWN], rest] if len(lines) > _SHOWN else sorted(lines)

@@ -89,7 +89,7 @@ def pause(path: Path) -> None:
 async def _pause(folder: Folder) -> bool:
     content = folder.read()
     async with aclosing(Runtime(content.location.today())) as runtime:
-        state = await runtime.find(content.run)
+        state = await runtime.journal.find(content.run)
         if state.over:
             say(f"Run {content.run} is already over.")
             return True
@@ -108,5 +108,5 @@ def unpause(path: Path, version: str | None) -> None:
 
 async def _unpause(content: RunFile, version: Version | None) -> None:
     async with aclosing(Runtime(content.location.today())) as runtime:
-        await runtime.journal.command(await runtime.find(content.run), "unpause", version)
+        await runtime.journal.command(await runtime.journal.find(content.run), "unpause", version)
     say("Unpaused.")

@@ -53,4 +53,4 @@ async def _export(folder: Path, output: Path) -> None:
 async def _run_in(folder: Path) -> tuple[Journal, RunState]:
     content = Folder(folder).read()
     runtime = Runtime(content.location.today())
-    return runtime.journal, await runtime.find(content.run)
+    return runtime.journal, await runtime.journal.find(content.run)

@@ -17,7 +17,7 @@ from perdure.journal.plan import Plan
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Recipe
 from perdure.results.output_files import NAMES
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 class RunFile(Value):

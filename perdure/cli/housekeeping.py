@@ -9,7 +9,7 @@ from perdure.core.errors import PerdureError
 from perdure.core.text import count, one_line
 from perdure.journal.housekeeping import Stored, delete_run, stored_runs
 from perdure.journal.store import open_store
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 def show() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from perdure.journal.journal import DELETED
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from perdure.client.runtime import Runtime, new_id
 from perdure.client.validate import Draft, drafted
 from perdure.core.errors import BadInput
 from perdure.recipe.resolve import Setting, locate, resolve
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 from perdure.workers.monitor import monitored
 
 
@@ -67,7 +67,7 @@ async def begin(
 ) -> int:
     """Store the draft as the folder's run, and attend to it."""
     if resuming:
-        await runtime.find(content.run)
+        await runtime.journal.find(content.run)
     try:
         state = await runtime.plan(content.run, draft)
     except BadInput as error:
@@ -88,7 +88,7 @@ def attach(run: str, output: Path) -> int:
 
 async def _attach(run: str, folder: Folder, location: Location) -> int:
     async with aclosing(Runtime(location)) as runtime:
-        state = await runtime.find(run)
+        state = await runtime.journal.find(run)
         if state.plan.queues.private and location.address:
             raise BadInput(f"Run {run} is self-contained. Unset TEMPORAL_ADDRESS.")
         if not (state.plan.queues.private or location.address):

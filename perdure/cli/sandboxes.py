@@ -12,8 +12,8 @@ from perdure.journal.store import open_store
 from perdure.recipe.resolve import Setting, resolve
 from perdure.recipe.schema import Pools
 from perdure.sandboxes.pools import provider_of
-from perdure.sandboxes.sandbox import Label
-from perdure.workers.connection import Location
+from perdure.sandboxes.sandbox import SandboxLabel
+from perdure.workers.location import Location
 
 LEFT_OVER, IN_USE, UNKNOWN = "left over", "in use", "not in this journal"
 
@@ -49,16 +49,16 @@ async def _sweep(pools: Pools, run: str | None, remove: bool, force: bool) -> No
         say("To remove those of a run whose journal is gone: --remove --force --run RUN")
 
 
-async def _state(journal: Journal, label: Label) -> str:
+async def _state(journal: Journal, label: SandboxLabel) -> str:
     try:
         id = EpisodeId.parse(label.episode)
         plan = await journal.plan(id.run)
     except BadInput:
         return UNKNOWN
-    if Label.of(id, plan.salt).owner != label.owner:
+    if SandboxLabel.of(id, plan.salt).owner != label.owner:
         return UNKNOWN
     episode = await journal.episode(id)
     # A retry's seed may be at work before it has a record. Its sandbox is named for that place.
-    retried = label.name == Label.of(id, plan.salt, str(episode.position)).name
+    retried = label.name == SandboxLabel.of(id, plan.salt, str(episode.position)).name
     seeding = retried and (id.task, id.repeat) in (await journal.run(id.run)).running
     return LEFT_OVER if episode.ended and not seeding else IN_USE

@@ -17,9 +17,10 @@ from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import POOL_NAME
 from perdure.workers import queues
-from perdure.workers.connection import Location, connected
+from perdure.workers.connection import connected
 from perdure.workers.embedded import Ports
 from perdure.workers.episodes import episode_worker
+from perdure.workers.location import Location
 from perdure.workers.model import model_worker
 from perdure.workers.service import Service
 from perdure.workers.serving import Tasks

@@ -5,12 +5,11 @@ import re
 import socket
 from contextlib import aclosing
 
-from aiohttp import web
-
 from perdure.cli.terminal import run_until_signal, say, start_logging
 from perdure.client.runtime import Runtime
 from perdure.client.validate import Draft, draft_of
 from perdure.core.errors import BadInput
+from perdure.core.http import listen
 from perdure.integrations.nemo_gym.routing import routing_of
 from perdure.integrations.nemo_gym.serve.app import Options, Routes
 from perdure.integrations.nemo_gym.serve.episodes import Episodes
@@ -18,7 +17,7 @@ from perdure.integrations.nemo_gym.server import GymServers
 from perdure.journal.store import check_store
 from perdure.recipe.resolve import Setting, resolve
 from perdure.results.rollout import SERVER
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 from perdure.workers.monitor import monitored
 
 
@@ -59,12 +58,8 @@ async def _serve(
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         async with aclosing(Episodes(runtime, recipe, options.scope, address)) as episodes:
             app = Routes(recipe, episodes, servers, options).application()
-            runner = web.AppRunner(
-                app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
-            )
-            await runner.setup()
+            runner = await listen(app, listener, handler_cancellation=True)
             try:
-                await web.SockSite(runner, listener, backlog=4096).start()
                 say(
                     *([f"Temporal UI: {ui_url}"] if ui_url else []),
                     f"For Gym's collector: ++head_server.host={host} ++head_server.port={port}",

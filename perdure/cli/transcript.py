@@ -11,7 +11,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.store import open_store
 from perdure.results.pages.render import write_page
 from perdure.results.transcript import transcript
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 def show(text: str, page: Path | None) -> None:

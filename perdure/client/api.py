@@ -19,7 +19,7 @@ from perdure.journal.run import Command, Result, RunState
 from perdure.recipe.dataset import TaskSource
 from perdure.recipe.resolve import RecipeSource, Setting, resolve
 from perdure.results.metrics import summary
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 @asynccontextmanager
@@ -98,7 +98,7 @@ class Client:
 
     async def attach(self, id: str) -> "Run":
         """The run with this id, whoever started it."""
-        await self._runtime.find(id)
+        await self._runtime.journal.find(id)
         return Run(self._runtime, id)
 
 

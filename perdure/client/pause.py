@@ -7,7 +7,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.supervisor import call_id, workflow_id
-from perdure.activities.rpc import report_wait, unless_gone, will_pass
+from perdure.activities.rpc import retry_rpc, unless_gone
 from perdure.agents.gateway.calls import TOOL
 from perdure.agents.gateway.recorded import all_calls
 from perdure.core.errors import PerdureError
@@ -26,15 +26,11 @@ async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
     asking = asyncio.Semaphore(16)
 
     async def at_work(workflow: str) -> set[tuple[str, str, int]]:
-        while True:
-            try:
-                async with asking:
-                    return await _attempts(temporal, workflow)
-            except RPCError as error:
-                if not will_pass(error):
-                    raise PerdureError(f"The run is paused, but Temporal says: {error}") from None
-                report_wait(error)
-                await asyncio.sleep(1)
+        try:
+            async with asking:
+                return await retry_rpc(lambda: _attempts(temporal, workflow))
+        except RPCError as error:
+            raise PerdureError(f"The run is paused, but Temporal says: {error}") from None
 
     async def outwait(workflow: str) -> None:
         present = await at_work(workflow)

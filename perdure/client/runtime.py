@@ -13,13 +13,13 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.run_workflow import revive, wake
-from perdure.activities.rpc import report_wait, will_pass
+from perdure.activities.rpc import report_wait, retry_rpc
 from perdure.client.bottleneck import unserved
 from perdure.client.local_workers import LocalWorkers
 from perdure.client.revisions import first_plan, next_plan, store_plan
 from perdure.client.track_record import TrackRecord
 from perdure.client.validate import Draft
-from perdure.core.errors import BadInput, DamagedJournal, FaultKind, PerdureError
+from perdure.core.errors import DamagedJournal, FaultKind, PerdureError
 from perdure.core.log import log
 from perdure.core.types import EpisodeId, Outcome
 from perdure.journal.episode import EpisodeState
@@ -30,7 +30,8 @@ from perdure.journal.run import Result, RunState
 from perdure.journal.store import open_store
 from perdure.results.rollout import outcome_of
 from perdure.workers import queues
-from perdure.workers.connection import Connection, Location, connected
+from perdure.workers.connection import Connection, connected
+from perdure.workers.location import Location
 
 _CHECK_EVERY = 3
 
@@ -74,15 +75,6 @@ class Runtime:
                 self._connection = await self._stack.enter_async_context(connected(self.location))
             return self._connection
 
-    async def find(self, run: str) -> RunState:
-        """The first thing that a command asks of the journal, and so where it may prove absent."""
-        try:
-            return await self.journal.run(run)
-        except OSError as error:
-            raise BadInput(
-                f"The journal at {self.journal.store.url} cannot be read: {error}"
-            ) from None
-
     async def plan(
         self, run: str, draft: Draft, *, scope: str | None = None, amending: bool = False
     ) -> RunState:
@@ -92,7 +84,7 @@ class Runtime:
         while True:
             old = None
             with suppress(UnknownRun):
-                old = await self.find(run)
+                old = await self.journal.find(run)
             was = old.plan if old else None
             if (was.queues if was else own).private and draft.needs_model:
                 draft = replace(draft, recipe=await self.workers.pin_model(draft.recipe, was))
@@ -127,14 +119,14 @@ class Runtime:
 
     async def launch(self, state: RunState) -> None:
         """See that a run with work to do has workers, and a dispatcher that reads its log."""
-        while not state.over:
+        if not state.over:
             try:
-                return await wake(await self.serve(state), state.plan)
+                await retry_rpc(lambda: self._wake(state))
             except RPCError as error:
-                if not will_pass(error):
-                    raise PerdureError(f"Temporal refused to start the run: {error}") from None
-                log.warning("waiting for Temporal", run=state.plan.run, cause=error)
-                await asyncio.sleep(1)
+                raise PerdureError(f"Temporal refused to start the run: {error}") from None
+
+    async def _wake(self, state: RunState) -> None:
+        await wake(await self.serve(state), state.plan)
 
     async def watch(self, state: RunState) -> AsyncIterator[list[Result]]:
         """Every result of the run, as they come, and an empty list while none does."""

@@ -13,8 +13,9 @@ from typing import Any
 from perdure.agents.agent import agent_of
 from perdure.core import keys
 from perdure.core.connections import Connections
-from perdure.core.errors import BadInput
+from perdure.core.errors import BadInput, PerdureError
 from perdure.core.registry import DATASET_FORMATS, short_name
+from perdure.core.tracebacks import describe
 from perdure.core.traits import Traits
 from perdure.core.types import Json
 from perdure.environments.backend import EnvironmentBackend, backend_of
@@ -23,7 +24,7 @@ from perdure.journal.snapshot import Snapshot
 from perdure.models.api import ModelRequest, api_of
 from perdure.recipe import secrets
 from perdure.recipe.dataset import DatasetFormat, TaskSource
-from perdure.recipe.json_rows import read_rows
+from perdure.recipe.json_rows import as_json, read_rows
 from perdure.recipe.rows import flat_row, params_of, prompt_of
 from perdure.recipe.schema import Pool, Recipe
 
@@ -70,7 +71,7 @@ def drafted(recipe: Recipe, tasks: TaskSource | None) -> Iterator[Draft]:
     dataset = _dataset(recipe, backend, path or recipe.dataset)
     with closing(Snapshot()) as snapshot:
         snapshot.fill(
-            islice(dataset.rows(Path(path)) if path else read_rows(source), recipe.limit),
+            islice(_rows(dataset, Path(path)) if path else read_rows(source), recipe.limit),
             lambda given: dataset.complete(_row(backend, keys_in, given), snapshot.keep),
         )
         if not snapshot.tasks:
@@ -112,6 +113,20 @@ def _dataset(recipe: Recipe, backend: EnvironmentBackend, path: str | None) -> D
     if recipe.tasks and not kind.selects_tasks:
         raise BadInput("--task is for task folders. Use the recipe harbor, or leave it out.")
     return kind(recipe, path)
+
+
+def _rows(dataset: DatasetFormat, path: Path) -> Iterator[tuple[str, Any]]:
+    if not (dataset.recipe.dataset_format and dataset.recipe.dataset_format.digest):
+        yield from dataset.rows(path)
+        return
+    # A user's format may give anything, and raise anything.
+    try:
+        yield from as_json(dataset.rows(path))
+    except PerdureError:
+        raise
+    except Exception as error:
+        name = type(dataset).__name__
+        raise BadInput(f"{path} cannot be read: {name}.rows() raised {describe(error)}") from None
 
 
 def _row(backend: EnvironmentBackend, keys_in: Callable[[Json], list[str]], given: Any) -> Json:

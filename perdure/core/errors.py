@@ -87,9 +87,12 @@ class Fault(PerdureError):
     logs: bytes | None = None
     """An archive of files that explain it, to keep with the episode."""
 
-    def __init__(self, kind: str, cause: str, *, retry_after: float | None = None) -> None:
-        super().__init__(cause)
-        self.kind = str(kind)
+    def __init__(
+        self, kind: str, cause: str | None = None, *, retry_after: float | None = None
+    ) -> None:
+        """A plug-in may give the cause alone."""
+        super().__init__(kind if cause is None else cause)
+        self.kind = str(FaultKind.PLUGIN_ERROR if cause is None else kind)
         self.retry_after = retry_after
 
 

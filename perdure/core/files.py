@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,6 @@ from typing import IO, Any
 from perdure.core.errors import BadInput
 
 MAX_CHARACTERS = 1024 * 1024
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
@@ -25,12 +23,14 @@ def open_text(path: Path, what: str) -> Iterator[IO[str]]:
             raw: Any = stack.enter_context(path.open("rb"))
             if raw.peek(2)[:2] == b"\x1f\x8b":
                 raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
     except FileNotFoundError:
         raise BadInput(f"The {what} {path} does not exist. Check the path.") from None
     except IsADirectoryError:
         raise BadInput(f"The {what} {path} is a folder. Name a file in it.") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise BadInput(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise BadInput(f"The {what} {path} cannot be read: {error}.") from None
 
@@ -40,15 +40,7 @@ def read_text(path: Path, what: str) -> str:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise BadInput(f"{path} is over 1 MiB, the limit for a {what}. Is it the right file?")
-    check_decoded(text, path)
     return text
-
-
-def check_decoded(text: str, path: Path, first_line: int = 1) -> None:
-    """Refuse text from `open_text` that was in a legacy encoding: guessing would change it."""
-    if not text.isascii() and (found := _UNDECODED.search(text)):
-        line = first_line + text.count("\n", 0, found.start())
-        raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 def check_can_be_folder(path: Path) -> None:

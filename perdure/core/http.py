@@ -1,6 +1,7 @@
-"""Reading the body of an HTTP request, up to a limit."""
+"""What Perdure's HTTP servers share: listening, and reading a request's JSON."""
 
-import json
+import socket
+from typing import Any
 
 from aiohttp import web
 
@@ -8,21 +9,25 @@ from perdure.core.text import parse_json
 from perdure.core.types import Json
 
 
-class TooLarge(Exception):
-    pass
+async def listen(app: web.Application, bound: socket.socket, **options: Any) -> web.AppRunner:
+    """Serve until the runner's `cleanup` is awaited."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, **options)
+    await runner.setup()
+    await web.SockSite(runner, bound, backlog=4096).start()
+    return runner
+
+
+def bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host.strip("[]"), port), family=family)
 
 
 async def read_object(request: web.Request, most: int) -> Json:
-    """Raises TooLarge or ValueError."""
-    data = bytearray()
-    while (request.content_length or 0) <= most and len(data) <= most:
-        if not (chunk := await request.content.readany()):
-            break
-        data += chunk
-    if max(len(data), request.content_length or 0) > most:
-        raise TooLarge(f"The body is over {most >> 20} MiB, the limit.")
+    """Raises ValueError, or aiohttp's HTTPRequestEntityTooLarge."""
+    if (request.content_length or 0) > most:
+        raise web.HTTPRequestEntityTooLarge(most, request.content_length or 0)
     try:
-        body = parse_json(data.decode(json.detect_encoding(data)))
+        body = parse_json((await request.clone(client_max_size=most).read()).decode("utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"the body cannot be read as JSON: {error}") from None
     if not isinstance(body, dict):

@@ -14,20 +14,20 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 def parse_json(text: str) -> Any:
     """Like `json.loads`, but what it returns can be stored. Raises ValueError."""
-    check_brackets(text)
+    _check_brackets(text)
     try:
-        return storable(json.loads(text), text)
+        return _storable(json.loads(text), text)
     except RecursionError:
         raise too_deep() from None
 
 
-def check_brackets(source: str) -> None:
+def _check_brackets(source: str) -> None:
     """Three bytes of JSON can become eighty of memory, so this is checked before parsing."""
     if len(source) > MAX_BRACKETS and source.count("{") + source.count("[") > MAX_BRACKETS:
         raise ValueError(f"it opens more than {MAX_BRACKETS:,} brackets, which is the limit")
 
 
-def storable(value: Any, source: str) -> Any:
+def _storable(value: Any, source: str) -> Any:
     """Check the depth of what was parsed from `source`, and mend half characters in it."""
     if source.count("{") + source.count("[") > MAX_NESTING:
         level = [value]

@@ -1,7 +1,7 @@
 """The nouns. Transcripts are lists of Responses API items, kept as plain JSON."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -28,7 +28,7 @@ StepName: TypeAlias = Literal[
 """These are in their order. Each is also the name of its activity."""
 AGENT_STEPS = ("activate", "model", "tool")
 """These steps count against the agent's own time."""
-CLOSING_STEPS = ("close_agent", "close_resources", "outcome")
+CLOSING_STEPS: tuple[StepName, ...] = ("close_agent", "close_resources", "outcome")
 
 
 class Value(BaseModel):
@@ -93,6 +93,10 @@ class ToolCall(Value):
     arguments: str
     """As the model wrote them, which may not be JSON."""
 
+    @classmethod
+    def all_in(cls, items: Iterable[Json]) -> tuple[Self, ...]:
+        return tuple(cls(**item) for item in items if item["type"] == "function_call")
+
 
 class Response(_ReadOnly):
     """All that the agent did, as a read-only Responses API object."""
@@ -110,7 +114,7 @@ class Response(_ReadOnly):
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [ToolCall(**i) for i in self._fields["output"] if i["type"] == "function_call"]
+        return list(ToolCall.all_in(self._fields["output"]))
 
 
 def _is_answer(item: Json) -> bool:

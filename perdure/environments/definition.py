@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from perdure.core.errors import BadInput, Fault, suggest
+from perdure.core.errors import BadInput, Fault, invalid_field, suggest
 from perdure.core.text import one_line
 from perdure.core.tracebacks import describe
 from perdure.core.types import Json
@@ -29,9 +29,8 @@ def check_class(kind: type[Environment], fields: Json) -> None:
         environment = from_json(kind, json.dumps(fields))
         save(environment)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
         raise BadInput(
-            f"{'.'.join(map(str, (name, *error['loc'])))}: {error['msg']}. Give it a default "
+            f"{invalid_field(invalid, name)}. Give it a default "
             "in the class, or a fitting value under environment.fields in the recipe."
         ) from None
     except Fault as fault:

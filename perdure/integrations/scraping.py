@@ -1,11 +1,14 @@
 """Reading another package's wording from its source, without importing it."""
 
 import ast
+import hashlib
+import json
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
 from perdure.core.plugins import MAY_CHANGE
+from perdure.core.types import Json
 from perdure.recipe.values import anchored
 
 OR_BUILTIN = "or use Perdure's own prompt, whose scores will differ: --set agent.prompt=builtin"
@@ -17,6 +20,14 @@ def _name_or_path(given: Any, info: ValidationInfo) -> Any:
 
 # Runs are compared by the prompt's digest, so its file may move.
 PromptSource = Annotated[str, BeforeValidator(_name_or_path), MAY_CHANGE]
+
+
+def checked(fields: Json, known: str) -> Json:
+    """Wording is found by its place in the source, so only a known result can be trusted."""
+    found = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
+    if found != known:
+        raise ValueError(f"its digest is {found}, not {known}")
+    return fields
 
 
 def sentence(node: Any, hole: str = "{}") -> str:

@@ -3,7 +3,6 @@
 docs/architecture.md lists the keys.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from itertools import count
@@ -13,6 +12,7 @@ from cachetools import LRUCache, TTLCache
 
 from perdure.core.errors import BadInput, MissingRecord
 from perdure.core.log import log, said_lately
+from perdure.core.retrying import outwait
 from perdure.core.types import EpisodeId, Value, Version, check_run_id
 from perdure.journal.envelope import Sealed, seal, unseal
 from perdure.journal.episode import EpisodeState
@@ -34,13 +34,13 @@ class UnknownRun(BadInput):
 
 async def retry_io(read: Callable[[], Awaitable[T]]) -> T:
     """Wait out an outage of the store."""
-    while True:
-        try:
-            return await read()
-        except OSError as error:
-            if not said_lately("the journal"):
-                log.warning("waiting for the journal", cause=error)
-            await asyncio.sleep(1)
+
+    def passing(error: BaseException) -> bool:
+        if isinstance(error, OSError) and not said_lately("the journal"):
+            log.warning("waiting for the journal", cause=error)
+        return isinstance(error, OSError)
+
+    return await outwait(read, passing)
 
 
 class _Stored(NamedTuple):
@@ -156,6 +156,13 @@ class Journal:
 
     async def run(self, run: str) -> RunState:
         return await self.refresh(RunState(await self.plan(run)))
+
+    async def find(self, run: str) -> RunState:
+        """This is the first thing that a command asks, and so where the store may prove absent."""
+        try:
+            return await self.run(run)
+        except OSError as error:
+            raise BadInput(f"The journal at {self.store.url} cannot be read: {error}") from None
 
     async def gate(self, run: str) -> Gate:
         """As of now. It is closed only while the run is paused."""

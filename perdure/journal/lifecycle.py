@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from perdure.core.types import StepName
+from perdure.core.types import CLOSING_STEPS, StepName
 from perdure.journal.episode import EpisodeState
 from perdure.journal.record import (
     AgentClosed,
@@ -45,6 +45,13 @@ def next_step(episode: EpisodeState) -> StepName | None:
 
 def is_over(episode: EpisodeState, round: int) -> bool:
     return episode.round > round or next_step(episode) is None
+
+
+def closing_steps(due: StepName | None, lost: StepName | None) -> list[StepName]:
+    """List what is left to close. `lost` is the step that found the environment's state gone."""
+    no_agent = due == "seed" and lost != "tool"
+    steps = CLOSING_STEPS[1:] if no_agent else CLOSING_STEPS
+    return [step for step in steps if closing_due(step, due)]
 
 
 def closing_due(step: StepName, due: StepName | None) -> bool:

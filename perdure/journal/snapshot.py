@@ -67,7 +67,8 @@ class Snapshot:
                 fields = check(given)
                 index, copy_number = numbering.place(fields)
             except ValueError as error:
-                raise BadInput(f"{place}: {error}{'.' * (str(error)[-1] != '?')}") from None
+                stop = "" if str(error).endswith("?") else "."
+                raise BadInput(f"{place}: {error}{stop}") from None
             self.append(place, Row(fields=fields, index=index, copy_number=copy_number))
         self.flush()
 

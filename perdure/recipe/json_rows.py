@@ -1,39 +1,19 @@
-"""Reading rows from a file or an iterable, one at a time, each with where it was found."""
+"""Reading rows from a JSON file or an iterable, each with the place where it was found."""
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from perdure.core.errors import BadInput
-from perdure.core.files import check_decoded, open_text
-from perdure.core.text import check_brackets, one_line, parse_json, storable, too_deep
+from perdure.core.files import open_text
+from perdure.core.text import one_line, parse_json, too_deep
 from perdure.recipe.dataset import DatasetFormat, TaskSource
 
 MAX_ROW = 32 * 1024 * 1024
-_BLOCK = 256 * 1024
-_TOO_BIG = "it is over 32 MiB, the limit for one row"
-# Joined files leave byte-order marks in the middle, and DOS tools a Ctrl-Z at the end.
-_SPACE = re.compile(r"[\s,\ufeff\x1a]*")
-
-
-def read_rows(source: TaskSource) -> Iterator[tuple[str, Any]]:
-    if isinstance(source, str | os.PathLike):
-        with open_text(Path(source), "dataset") as file:
-            yield from _Scanner(file, Path(source)).rows()
-        return
-    if isinstance(source, Mapping):
-        raise BadInput("The tasks are one mapping. Give a list of rows, or a file's path.")
-    for number, row in enumerate(source):
-        try:
-            text = json.dumps(dict(row) if isinstance(row, Mapping) else row)
-            if len(text) > MAX_ROW:
-                raise ValueError(_TOO_BIG)
-            yield f"Task {number}", parse_json(text)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise BadInput(f"Task {number} cannot be stored as JSON: {error}.") from None
+MAX_DOCUMENT = 8 * MAX_ROW
 
 
 class JsonFormat(DatasetFormat):
@@ -41,78 +21,73 @@ class JsonFormat(DatasetFormat):
         return read_rows(path)
 
 
-class _Scanner:
-    """Finds JSON values in a stream: one a line, spread over lines, or inside one array."""
+def read_rows(source: TaskSource) -> Iterator[tuple[str, Any]]:
+    if isinstance(source, Mapping):
+        raise BadInput("The tasks are one mapping. Give a list of rows, or a file's path.")
+    if not isinstance(source, str | os.PathLike):
+        yield from as_json((f"Task {number}", row) for number, row in enumerate(source))
+        return
+    with open_text(Path(source), "dataset") as file:
+        first = True
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW + 1), ""), 1):
+            if first and (line.lstrip().startswith("[") or _opens_an_object(line)):
+                yield from as_json(_document(source, "\n" * (number - 1) + line, file))
+            elif line.strip():
+                first = False
+                yield (place := f"{source}, line {number}"), _parsed(place, line)
 
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self.file, self.path = file, path
-        self.text, self.at, self.line = "", 0, 1
-        self.decode = json.JSONDecoder().raw_decode
 
-    def rows(self) -> Iterator[tuple[str, Any]]:
-        in_array = self._peek() == "["
-        self._move(self.at + in_array)
-        while next_up := self._peek():
-            if in_array and next_up == "]":
-                in_array = False
-                self._move(self.at + 1)
-            else:
-                yield f"{self.path}, line {self.line}", self._value()
-        if in_array:
-            raise self._broken("the array is never closed. Was the file cut short?")
+def _opens_an_object(line: str) -> bool:
+    """An object that goes on in the next line was indented by a person or a program."""
+    return (
+        line.lstrip().startswith("{")
+        and line.rstrip().endswith(("{", "[", ","))
+        and not line.rstrip().endswith("},")
+    )
 
-    def _peek(self) -> str:
-        """Skip to the next value and give its first character, or "" at the end."""
-        while True:
-            self._move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
 
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = self.decode(self.text, self.at)
-                source = self.text[self.at : end]
-                check_decoded(source, self.path, self.line)
-                if len(source) > MAX_ROW:
-                    raise ValueError(_TOO_BIG)
-                value = storable(value, source)
-                self._move(end)
-                return value
-            except json.JSONDecodeError as error:
-                # Reading on can only help if the fault is in the last, unfinished line.
-                cut_off = "\n" not in self.text[error.pos :]
-                if cut_off and len(self.text) - self.at > MAX_ROW:
-                    raise self._broken(f"{_TOO_BIG}.") from None
-                if not (cut_off and self._read_more()):
-                    raise self._not_json(error) from None
-            except RecursionError:
-                raise self._broken(f"{too_deep()}.") from None
-            except ValueError as error:
-                raise self._broken(f"{error}.") from None
+def as_json(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Hold rows that came as Python values to the same limits as those that came as text."""
+    for place, row in rows:
+        try:
+            text = json.dumps(dict(row) if isinstance(row, Mapping) else row)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise BadInput(f"{place} cannot be stored as JSON: {error}.") from None
+        yield place, _parsed(place, text)
 
-    def _read_more(self) -> bool:
-        rest = self.text[self.at :]
-        if more := self.file.read(max(_BLOCK, min(len(rest), MAX_ROW // 4))):
-            self.text, self.at = rest + more, 0
-            try:
-                check_brackets(self.text)
-            except ValueError as error:
-                raise self._broken(f"{error}.") from None
-        return bool(more)
 
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+def _parsed(place: str, text: str) -> Any:
+    if len(text) > MAX_ROW:
+        raise BadInput(f"{place}: it is over 32 MiB, the limit for one row.")
+    try:
+        return parse_json(text.rstrip("\n"))
+    except json.JSONDecodeError as error:
+        raise BadInput(
+            f"{place}: this row is not valid JSON ({_problem(error)}). "
+            f"Mend or remove it. It begins: {one_line(text, 60)}"
+        ) from None
+    except ValueError as error:
+        raise BadInput(f"{place}: {error}.") from None
 
-    def _not_json(self, error: json.JSONDecodeError) -> BadInput:
-        later = self.text.count("\n", self.at, error.pos)
-        place = f"line {self.line + later}" if later else f"character {error.pos - self.at + 1}"
-        start = one_line(self.text[self.at : self.at + 200].partition("\n")[0], 60)
-        return self._broken(
-            f"this row is not valid JSON ({error.msg.removesuffix(' at')}, at {place}). "
-            f"Mend or remove it. It begins: {start}"
-        )
 
-    def _broken(self, problem: str) -> BadInput:
-        return BadInput(f"{self.path}, line {self.line}: {problem}")
+def _document(path: object, start: str, file: IO[str]) -> list[tuple[str, Any]]:
+    """Read a file that is one array of rows, or one row on several lines."""
+    cure = "write one JSON object a line, as `jq -c` does."
+    if len(text := start + file.read(MAX_DOCUMENT)) > MAX_DOCUMENT:
+        raise BadInput(f"{path} is over 256 MiB, the limit for one JSON array. Instead, {cure}")
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        problem = f"this is not valid JSON ({_problem(error)})"
+        raise BadInput(f"{path}, line {error.lineno}: {problem}. Mend it, or {cure}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(
+            f"{path}: {too_deep() if type(error) is RecursionError else error}."
+        ) from None
+    if not isinstance(whole, list):
+        return [(str(path), whole)]
+    return [(f"{path}, row {number}", row) for number, row in enumerate(whole, 1)]
+
+
+def _problem(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')}, at character {error.colno}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from perdure.core.errors import invalid_field
 from perdure.core.items import type_of, user_message
 from perdure.core.text import parse_json, shorten
 from perdure.core.types import Json
@@ -114,8 +115,7 @@ def _check_params(params: Json) -> None:
         if sampling := {key: params[key] for key in _SAMPLING if key in params}:
             Sampling.model_validate(sampling)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise ValueError(f"{PARAMS}.{error['loc'][0]}: {error['msg']}") from None
+        raise ValueError(invalid_field(invalid, PARAMS)) from None
 
 
 def _check_item(item: Any, name: str) -> None:

@@ -9,7 +9,7 @@ from importlib import resources
 
 from perdure.core.errors import FaultKind, Transient
 from perdure.core.text import ending_of
-from perdure.sandboxes.sandbox import HOME, Ran, Sandbox
+from perdure.sandboxes.sandbox import HOME, Sandbox, ScriptResult
 
 KEPT = 64 * 1024
 """Bytes of output, from each end."""
@@ -137,7 +137,7 @@ async def stop_services(sandbox: Sandbox, user: str | None) -> None:
     await sandbox.run(script, user=user)
 
 
-async def _enter(sandbox: Sandbox, script: str, stdin: bytes, user: str | None) -> Ran:
+async def _enter(sandbox: Sandbox, script: str, stdin: bytes, user: str | None) -> ScriptResult:
     try:
         return await sandbox.run(f"echo entered; {script}", stdin, user=user)
     except Transient as fault:
@@ -157,7 +157,7 @@ def _marked(sandbox: Sandbox) -> str:
 def _script(sandbox: Sandbox, command: Command, wait: float) -> bytes:
     env = {**command.env, _MARK: sandbox.home} if command.fenced else command.env
     inputs = {
-        "dir": f"{sandbox.home}/commands/{'agent-' * command.fenced}{command.key}",
+        "dir": f"{sandbox.home}/commands/{'agent-' if command.fenced else ''}{command.key}",
         "fence": f"{sandbox.home}/fence" if command.fenced else "",
         "command": command.text,
         "seconds": f"{command.seconds:.3f}",
@@ -182,7 +182,7 @@ def _result(status: str, size: int, ends: bytes) -> Result:
     return Result(code, data.decode(errors="replace"), max(dropped, 0))
 
 
-def _trouble(sandbox: Sandbox, ran: Ran) -> Exception:
+def _trouble(sandbox: Sandbox, ran: ScriptResult) -> Exception:
     said = ending_of(ran.errors, 300)
     # The disk is the machine's, and others may have filled it.
     broken = ran.output.startswith(b"entered") or not ran.status or _NO_SHELL.search(said)

@@ -15,7 +15,15 @@ from perdure.sandboxes import archives
 from perdure.sandboxes.engine import Engine
 from perdure.sandboxes.images import Images
 from perdure.sandboxes.inside import socket_in
-from perdure.sandboxes.sandbox import Fetch, Found, Gone, Label, Ran, Sandbox, SandboxProvider
+from perdure.sandboxes.sandbox import (
+    Fetch,
+    FoundSandbox,
+    Sandbox,
+    SandboxGone,
+    SandboxLabel,
+    SandboxProvider,
+    ScriptResult,
+)
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 
 # As process 1 this shell cannot be killed from inside, and it reaps what commands leave behind.
@@ -54,7 +62,7 @@ class Containers(SandboxProvider):
                 "Use the provider e2b or opensandbox"
             )
 
-    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
+    async def create(self, label: SandboxLabel, spec: SandboxSpec, fetch: Fetch) -> str:
         id, services = label.name, spec.services
         images = {n: await self._images.get(s.image, spec, fetch) for n, s in services.items()}
         await self._create_shared(label, spec)
@@ -76,15 +84,17 @@ class Containers(SandboxProvider):
 
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
-    ) -> Ran:
-        flags = ["--interactive"] * bool(stdin) + [f"--user={user}"] * bool(user)
+    ) -> ScriptResult:
+        flags = [f"--user={user}"] if user else []
+        if stdin:
+            flags.append("--interactive")
         script = f"({script}\n); {_READ_THE_REST}" if stdin else script
         ran = await self._engine.run(
             "exec", *flags, f"{id}.{service}", "sh", "-c", script, stdin=stdin, limit=limit
         )
         if ran.status:
             if await self._state(f"{id}.{MAIN}") != "running" and service == MAIN:
-                raise Gone(id)
+                raise SandboxGone(id)
             if ran.status in _ENGINE_FAILED and ran.errors and service == MAIN:
                 raise Transient(
                     FaultKind.SANDBOX_ERROR, f"Could not enter {id}: {ending_of(ran.errors, 500)}"
@@ -94,19 +104,19 @@ class Containers(SandboxProvider):
     async def socket(self, id: str) -> socket.socket:
         about = await self._inspect("container", f"{id}.{MAIN}")
         if not (about and about["State"]["Pid"]):
-            raise Gone(id)
+            raise SandboxGone(id)
         return await asyncio.to_thread(socket_in, about["Id"], about["State"]["Pid"])
 
-    async def find(self, owner: str | None = None) -> list[Found]:
+    async def find(self, owner: str | None = None) -> list[FoundSandbox]:
         wanted = f"perdure-owner={owner}" if owner else "perdure-owner"
-        labels: dict[str, Label] = {}
+        labels: dict[str, SandboxLabel] = {}
         for kind, names in (await self._parts(wanted)).items():
             for name in names:
                 id = name.partition(".")[0]
                 if id not in labels and (about := await self._inspect(kind, name)):
                     tags = about.get("Config", about).get("Labels") or about["labels"]
-                    labels |= {id: label} if (label := Label.read(tags)) else {}
-        return [Found(*pair) for pair in labels.items()]
+                    labels |= {id: label} if (label := SandboxLabel.read(tags)) else {}
+        return [FoundSandbox(*pair) for pair in labels.items()]
 
     async def remove(self, id: str) -> None:
         hurry = ["--time=0"] if self._engine.name == "podman" else []
@@ -115,21 +125,24 @@ class Containers(SandboxProvider):
             if names:
                 await self._engine(kind, "rm", *flags, *names)
 
-    async def _create_shared(self, label: Label, spec: SandboxSpec) -> None:
+    async def _create_shared(self, label: SandboxLabel, spec: SandboxSpec) -> None:
         services = spec.services.values()
         networks = {name for s in services for name in s.networks} if spec.composed else set()
         volumes = {volume.partition(":")[0] for s in services for volume in s.volumes}
         for kind, names in (("network", networks), ("volume", volumes)):
             for name in sorted(names):
                 closed = spec.network != "public" or name in spec.closed_networks
-                flags = [*_tags(label), *["--internal"] * (closed and kind == "network")]
+                flags = (
+                    [*_tags(label), "--internal"] if closed and kind == "network" else _tags(label)
+                )
                 if not await self._inspect(kind, f"{label.name}.{name}"):
                     await self._engine(kind, "create", *flags, f"{label.name}.{name}")
 
-    async def _create(self, label: Label, spec: SandboxSpec, name: str, image: str) -> None:
+    async def _create(self, label: SandboxLabel, spec: SandboxSpec, name: str, image: str) -> None:
         id, service, podman = label.name, spec.services[name], self._engine.name == "podman"
         flags = [f"--name={id}.{name}", "--no-healthcheck", "--pids-limit=8192", *_tags(label)]
-        flags += ["--http-proxy=false"] * podman
+        if podman:
+            flags.append("--http-proxy=false")
         flags += [f"--env={key}={value}" for key, value in service.env.items()]
         flags += [f"--volume={id}.{volume}" for volume in service.volumes]
         flags += [f"--cpus={service.cpus:g}"] if service.cpus else []
@@ -208,5 +221,5 @@ class Containers(SandboxProvider):
         return {kind: names.split() for kind, names in zip(_LISTS, found, strict=True)}
 
 
-def _tags(label: Label) -> list[str]:
+def _tags(label: SandboxLabel) -> list[str]:
     return [f"--label={key}={value}" for key, value in label.tags.items()]

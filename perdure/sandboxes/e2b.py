@@ -9,7 +9,7 @@ from cachetools import TTLCache
 from perdure.core.plugins import MAY_CHANGE
 from perdure.recipe.schema import Pool
 from perdure.sandboxes.remote import Remote, Url
-from perdure.sandboxes.sandbox import Label
+from perdure.sandboxes.sandbox import SandboxLabel
 from perdure.sandboxes.spec import SandboxSpec
 
 _STATUSES: dict[type[Exception], int] = {
@@ -55,7 +55,7 @@ class E2B(Remote):
             return getattr(error, "status_code", None) or 500
         return None
 
-    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str:
+    async def _create(self, label: SandboxLabel, spec: SandboxSpec, image: str) -> str:
         allowed = {"allow_out": list(spec.allowed_hosts), "deny_out": [e2b.ALL_TRAFFIC]}
         wanted: dict[str, Any] = {
             "cpu_count": _RECENT and spec.main.cpus and math.ceil(spec.main.cpus),

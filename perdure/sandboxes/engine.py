@@ -6,7 +6,7 @@ import shutil
 from perdure.core.errors import FaultKind, Transient, Unavailable
 from perdure.core.text import ending_of
 from perdure.sandboxes.programs import run_program
-from perdure.sandboxes.sandbox import MIB, Ran
+from perdure.sandboxes.sandbox import MIB, ScriptResult
 
 ENGINES = ("podman", "docker")
 
@@ -23,12 +23,12 @@ class Engine:
 
     async def run(
         self, *arguments: str, stdin: bytes = b"", limit: int = 64 * MIB, merged: bool = False
-    ) -> Ran:
+    ) -> ScriptResult:
         if not self.name:
-            missing = self._wanted or "Neither podman nor docker"
+            missing = f"{self._wanted} is not" if self._wanted else "Neither podman nor docker is"
             raise Unavailable(
                 FaultKind.NO_CONTAINER_ENGINE,
-                f"{missing} is{' not' * bool(self._wanted)} on PATH. Install it, "
+                f"{missing} on PATH. Install it, "
                 "or name another provider in the recipe's `sandboxes`.",
             )
         return await run_program(self.name, *arguments, stdin=stdin, limit=limit, merged=merged)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from perdure.sandboxes import commands
 from perdure.sandboxes.programs import run_program
-from perdure.sandboxes.sandbox import Ran, Sandbox
+from perdure.sandboxes.sandbox import Sandbox, ScriptResult
 
 _INHERITED = ("HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE")
 
@@ -16,7 +16,7 @@ _INHERITED = ("HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE")
 class _Host:
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
-    ) -> Ran:
+    ) -> ScriptResult:
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         env["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{Path(sys.executable).parent}"
         return await run_program("sh", "-c", f"cd /\n{script}", stdin=stdin, limit=limit, env=env)

@@ -18,7 +18,7 @@ from perdure.core.plugins import MAY_CHANGE
 from perdure.core.urls import proxy_for
 from perdure.recipe.schema import Pool
 from perdure.sandboxes.remote import Remote, Url
-from perdure.sandboxes.sandbox import Label
+from perdure.sandboxes.sandbox import SandboxLabel
 from perdure.sandboxes.spec import SandboxSpec
 
 _STARTING = timedelta(minutes=10)
@@ -81,7 +81,7 @@ class OpenSandbox(Remote):
             return 400
         return 500 if isinstance(error, exceptions.SandboxReadyTimeoutException) else None
 
-    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str:
+    async def _create(self, label: SandboxLabel, spec: SandboxSpec, image: str) -> str:
         main = spec.main
         wanted = {
             "cpu": main.cpus and f"{main.cpus:g}",

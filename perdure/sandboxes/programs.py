@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 
-from perdure.sandboxes.sandbox import MIB, Ran
+from perdure.sandboxes.sandbox import MIB, ScriptResult
 
 _KEPT_ERRORS = 64 * 1024
 
@@ -18,7 +18,7 @@ async def run_program(
     limit: int,
     merged: bool = False,
     env: Mapping[str, str] | None = None,
-) -> Ran:
+) -> ScriptResult:
     """`merged` keeps the end of both streams together, as the errors."""
     # In a session of its own, so that Ctrl-C at the terminal does not reach it.
     process = await asyncio.create_subprocess_exec(
@@ -38,7 +38,7 @@ async def run_program(
             _tail(process.stdout if merged else process.stderr, limit if merged else None),
         )
         status = await process.wait()
-        return Ran(0 if len(output) == limit else status, output, errors)
+        return ScriptResult(0 if len(output) == limit else status, output, errors)
     finally:
         _kill(process)
 

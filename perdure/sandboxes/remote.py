@@ -24,11 +24,11 @@ from perdure.recipe.schema import Pool
 from perdure.recipe.values import Variable
 from perdure.sandboxes.sandbox import (
     Fetch,
-    Found,
-    Gone,
-    Label,
-    Ran,
+    FoundSandbox,
+    SandboxGone,
+    SandboxLabel,
     SandboxProvider,
+    ScriptResult,
     check_one_image,
 )
 from perdure.sandboxes.spec import SandboxSpec
@@ -63,7 +63,7 @@ class Remote(SandboxProvider):
     def check(cls, spec: SandboxSpec) -> None:
         check_one_image(spec)
 
-    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
+    async def create(self, label: SandboxLabel, spec: SandboxSpec, fetch: Fetch) -> str:
         id = next((f.id for f in await self.find(label.owner) if f.label.name == label.name), None)
         if id is None:
             image = str(spec.main.image)
@@ -73,7 +73,7 @@ class Remote(SandboxProvider):
 
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
-    ) -> Ran:
+    ) -> ScriptResult:
         """Bytes travel as base64, and are capped before they leave the sandbox."""
         self._keep(id)
         try:
@@ -92,22 +92,22 @@ class Remote(SandboxProvider):
         if not (statuses := _STATUS.findall(errors)):
             await self.renew(id)
         status = 0 if len(data) == limit else int(statuses[-1]) if statuses else 127
-        return Ran(status, data, ending_of(_STATUS.sub("", errors), _INLINE))
+        return ScriptResult(status, data, ending_of(_STATUS.sub("", errors), _INLINE))
 
     async def renew(self, id: str) -> None:
         with self._faults(about=id):
             await self._renew(id)
 
-    async def find(self, owner: str | None = None) -> list[Found]:
+    async def find(self, owner: str | None = None) -> list[FoundSandbox]:
         with self._faults():
             tags = await self._list({"perdure-owner": owner} if owner else {})
-        found = [Found(id, label) for id in tags if (label := Label.read(tags[id]))]
+        found = [FoundSandbox(id, label) for id in tags if (label := SandboxLabel.read(tags[id]))]
         return [each for each in found if owner in (None, each.label.owner)]
 
     async def remove(self, id: str) -> None:
         if keeper := self._keepers.pop(id, None):
             keeper.cancel()
-        with suppress(Gone), self._faults(about=id):
+        with suppress(SandboxGone), self._faults(about=id):
             await self._kill(id)
 
     async def aclose(self) -> None:
@@ -125,7 +125,7 @@ class Remote(SandboxProvider):
             while time.monotonic() < self._used[id] + _IDLE:
                 try:
                     await self.renew(id)
-                except Gone:
+                except SandboxGone:
                     return
                 except Fault:
                     await asyncio.sleep(min(5, self.options.expiry / 10))
@@ -152,7 +152,7 @@ class Remote(SandboxProvider):
             said = one_line(said.replace(self._key, "[key]") if self._key else said, 500)
             cause = f"{self.name} at {self.options.url or 'its default address'}: {said}"
             if status == 404 and about:
-                raise Gone(about) from None
+                raise SandboxGone(about) from None
             if status in (401, 403):
                 cure = f"Check {self.options.key_variable or self.KEY}."
                 raise Permanent(FaultKind.SANDBOX_REJECTED, f"{cause} {cure}") from None
@@ -167,7 +167,7 @@ class Remote(SandboxProvider):
         """The HTTP status that an error of the SDK's stands for. None if nothing answered."""
 
     @abstractmethod
-    async def _create(self, label: Label, spec: SandboxSpec, image: str) -> str: ...
+    async def _create(self, label: SandboxLabel, spec: SandboxSpec, image: str) -> str: ...
 
     @abstractmethod
     async def _run(self, id: str, line: str, user: str | None) -> tuple[str, str]:

@@ -23,13 +23,13 @@ Fetch: TypeAlias = Callable[[str], Awaitable[bytes]]
 """Gives the archive with this digest."""
 
 
-class Gone(Transient):
+class SandboxGone(Transient):
     def __init__(self, id: str) -> None:
         super().__init__(FaultKind.SESSION_LOST, f"The sandbox {id} has stopped, or is gone.")
         self.id = id
 
 
-class Label(NamedTuple):
+class SandboxLabel(NamedTuple):
     """On a sandbox from the moment that it exists, so that no crash can lose track of it."""
 
     episode: str
@@ -54,12 +54,12 @@ class Label(NamedTuple):
         return {f"perdure-{k}": v[-63:].lstrip("-_.") for k, v in self._asdict().items()}
 
 
-class Found(NamedTuple):
+class FoundSandbox(NamedTuple):
     id: str
-    label: Label
+    label: SandboxLabel
 
 
-class Ran(NamedTuple):
+class ScriptResult(NamedTuple):
     status: int
     output: bytes
     errors: str
@@ -68,8 +68,8 @@ class Ran(NamedTuple):
 class Shell(Protocol):
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
-    ) -> Ran:
-        """Run `sh -c script`, and read up to `limit` bytes of its output. Raises Gone."""
+    ) -> ScriptResult:
+        """Run `sh -c script`, and read up to `limit` bytes of its output. Raises SandboxGone."""
 
 
 class SandboxProvider(Plugin):
@@ -97,17 +97,17 @@ class SandboxProvider(Plugin):
             raise ValueError("it needs a GPU, which its provider cannot give")
 
     @abstractmethod
-    async def create(self, label: Label, spec: SandboxSpec, fetch: Fetch) -> str:
+    async def create(self, label: SandboxLabel, spec: SandboxSpec, fetch: Fetch) -> str:
         """Give the id of a running sandbox with this label. An earlier attempt may have made it."""
 
     @abstractmethod
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
-    ) -> Ran:
-        """Run `sh -c script`, and read up to `limit` bytes of its output. Raises Gone."""
+    ) -> ScriptResult:
+        """Run `sh -c script`, and read up to `limit` bytes of its output. Raises SandboxGone."""
 
     @abstractmethod
-    async def find(self, owner: str | None) -> list[Found]:
+    async def find(self, owner: str | None) -> list[FoundSandbox]:
         """List the sandboxes whose label has this owner, or with None all that have a label."""
 
     @abstractmethod
@@ -148,7 +148,7 @@ class Sandbox:
         user: str | None = None,
         service: str = MAIN,
         limit: int = MIB,
-    ) -> Ran:
+    ) -> ScriptResult:
         """For scripts that are safe to run twice. All others go through `commands`."""
         return await self.provider.run(self.id, script, stdin, user, service, limit)
 

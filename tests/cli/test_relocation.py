@@ -6,7 +6,7 @@ import pytest
 
 from perdure.cli.folder import Folder, RunFile
 from perdure.recipe.resolve import Setting
-from perdure.workers.connection import Location
+from perdure.workers.location import Location
 
 
 def project(root, home=".perdure", address=None):

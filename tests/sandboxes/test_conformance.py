@@ -15,13 +15,13 @@ from perdure.recipe.schema import Pool
 from perdure.sandboxes import commands
 from perdure.sandboxes.commands import KEPT, Command, Result, Wrecked, run_once
 from perdure.sandboxes.pools import provider_of
-from perdure.sandboxes.sandbox import Found, Gone, Label, Ran, Sandbox
+from perdure.sandboxes.sandbox import FoundSandbox, Sandbox, SandboxGone, SandboxLabel, ScriptResult
 from perdure.sandboxes.spec import MAIN, SandboxSpec, Service
 from perdure.workers.programs import find_program
 from tests.sandboxes.hosted import Hosted
 from tests.support.processes import until
 
-LABEL = Label.of(EpisodeId("run", 0, 0), "salt", "0")
+LABEL = SandboxLabel.of(EpisodeId("run", 0, 0), "salt", "0")
 SPEC = SandboxSpec({MAIN: Service(BASE, env={"GIVEN": "a b\n'c"})})
 
 
@@ -66,18 +66,18 @@ async def test_it_is_found_again_by_its_label_and_removed(pool, box):
     async with aclosing(Connections()) as connections:
         again, other = (
             provider_of(pool, connections),
-            Label.of(EpisodeId("run", 0, 0), "other journal", "0"),
+            SandboxLabel.of(EpisodeId("run", 0, 0), "other journal", "0"),
         )
         assert await again.create(LABEL, SPEC, None) == box.id
         other_id = await again.create(other, SPEC, None)
-        assert await again.find(LABEL.owner) == [Found(box.id, LABEL)]
+        assert await again.find(LABEL.owner) == [FoundSandbox(box.id, LABEL)]
         assert len(await again.find(None)) == 2
 
         for _ in range(2):
             await again.remove(box.id)
 
-        assert await again.find(None) == [Found(other_id, other)]
-    with pytest.raises(Gone):
+        assert await again.find(None) == [FoundSandbox(other_id, other)]
+    with pytest.raises(SandboxGone):
         await once(box, "1", "true")
 
 
@@ -188,7 +188,9 @@ async def test_containers_obey_their_limits(pool, podman):
 async def test_an_engine_that_cannot_enter_is_a_fault_and_not_the_agents_doing():
     class Overloaded:
         async def run(self, *_):
-            return Ran(126, b"", "OCI runtime exec failed: resource temporarily unavailable")
+            return ScriptResult(
+                126, b"", "OCI runtime exec failed: resource temporarily unavailable"
+            )
 
     with pytest.raises(Transient, match="temporarily unavailable"):
         await once(Sandbox(Overloaded(), "box"), "1", "true")

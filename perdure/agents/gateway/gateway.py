@@ -20,6 +20,7 @@ from perdure.agents.gateway import auth, routes
 from perdure.agents.gateway.recorded import all_calls
 from perdure.agents.gateway.session import GatewaySession, Model
 from perdure.core.errors import FaultKind, PerdureError, Transient, Unavailable
+from perdure.core.http import bind, listen
 from perdure.core.types import EpisodeId
 from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal, retry_io
@@ -120,11 +121,10 @@ class Gateway:
 
     async def _share(self, address: str) -> None:
         host, _, port = address.rpartition(":")
-        family = socket.AF_INET6 if "[" in host else socket.AF_INET
         async with self._sharing:
             if address not in self._shared:
                 try:
-                    bound = socket.create_server((host.strip("[]"), int(port)), family=family)
+                    bound = bind(host, int(port))
                 except OSError as error:
                     cause = f"This worker cannot listen at {address}, the agent.gateway: {error}"
                     raise Unavailable(FaultKind.WRONG_WORKER, cause) from None
@@ -150,9 +150,4 @@ async def _bound(fresh: socket.socket, port: int | None) -> socket.socket:
 
 
 async def _listen(bound: socket.socket, find: routes.Find) -> web.AppRunner:
-    listener = web.AppRunner(
-        routes.application(find), access_log=None, handler_cancellation=True, shutdown_timeout=0.05
-    )
-    await listener.setup()
-    await web.SockSite(listener, bound, backlog=1024).start()
-    return listener
+    return await listen(routes.application(find), bound, handler_cancellation=True)

@@ -14,7 +14,7 @@ from perdure.agents.gateway import mcp, relay
 from perdure.agents.gateway.calls import TOOL
 from perdure.agents.gateway.session import AgentFinished, GatewaySession
 from perdure.core.errors import Fault, Permanent
-from perdure.core.http import TooLarge, read_object
+from perdure.core.http import read_object
 from perdure.core.registry import MODEL_APIS
 from perdure.core.text import parse_json
 from perdure.core.types import Json
@@ -50,12 +50,13 @@ async def _guard(find: Find, request: web.Request, handler: Handler) -> web.Stre
     request[_SESSION] = session
     try:
         return await handler(request)
+    except web.HTTPRequestEntityTooLarge:
+        said = f"The body is over {MAX_REQUEST >> 20} MiB, the limit."
+        return _error(request, 413, said, "request_too_large")
     except web.HTTPException as error:
         return _error(
             request, error.status, f"The gateway does not serve that: {error.reason}.", "no_route"
         )
-    except TooLarge as error:
-        return _error(request, 413, str(error), "request_too_large")
     except _Malformed as error:
         return _error(request, 400, f"In this request, {error}.", "invalid_request")
     except AgentFinished as ending:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 from pydantic import BaseModel, ValidationError
 
+from perdure.core.errors import invalid_field
 from perdure.core.items import by_model, text_of
 from perdure.core.text import one_line
 from perdure.core.types import Response, Task, Verdict
@@ -22,10 +23,7 @@ class Grader(Environment):
         try:
             return cls.Row.model_validate({k: row[k] for k in cls.Row.model_fields if k in row})
         except ValidationError as invalid:
-            error = invalid.errors()[0]
-            field = ".".join(map(str, error["loc"]))
-            problem = error["msg"].removeprefix("Value error, ")
-            raise ValueError(f"{field}: {problem}" if field else problem) from None
+            raise ValueError(invalid_field(invalid)) from None
 
     def verify(self, task: Task, response: Response) -> Verdict:
         try:

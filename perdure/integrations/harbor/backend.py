@@ -23,7 +23,7 @@ from perdure.integrations.harbor.trial import HarborOptions, Trial
 from perdure.sandboxes import commands
 from perdure.sandboxes.commands import Command, Wrecked
 from perdure.sandboxes.pools import remove_all, this_machine
-from perdure.sandboxes.sandbox import Label, Workspace
+from perdure.sandboxes.sandbox import SandboxLabel, Workspace
 
 SOLVE = "run_solution"
 """The oracle's one call. No model is offered it."""
@@ -121,7 +121,7 @@ class HarborBackend(EnvironmentBackend):
             return await verifier.verify(trial)
 
     async def close(self, session: Session) -> None:
-        owner = Label.of(session.episode, session.salt).owner
+        owner = SandboxLabel.of(session.episode, session.salt).owner
         await remove_all(lambda: self._trial(session).provider, owner, session.state)
 
     def _trial(self, session: Session) -> Trial:

@@ -228,7 +228,9 @@ def _service(given: Service, lookup: Lookup) -> spec.Service:
         after={name: dependency.condition for name, dependency in given.depends_on.items()},
         networks={} if given.network_mode else networks,
         volumes=tuple(
-            f"{m.source}:{m.target}{':ro' * m.read_only}" for m in given.volumes if m.type != "bind"
+            f"{m.source}:{m.target}{':ro' if m.read_only else ''}"
+            for m in given.volumes
+            if m.type != "bind"
         ),
         copies=tuple((m.source, m.target) for m in given.volumes if m.type == "bind"),
         flags=tuple(flags),

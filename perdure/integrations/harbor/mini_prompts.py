@@ -10,15 +10,16 @@ from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import ConfigDict, ValidationError
 
-from perdure.core.errors import BadInput
+from perdure.core.errors import BadInput, invalid_field
 from perdure.core.types import Json, Value
 from perdure.integrations.harbor.backend import BASH
-from perdure.integrations.scraping import OR_BUILTIN, sentence
+from perdure.integrations.scraping import OR_BUILTIN, checked, sentence
 from perdure.recipe.values import Variable, Whole
 from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("mini_swe.yaml")))
 UNAME = ("system", "node", "release", "version", "machine")
+_DIGEST = "MINI"
 _UPSTREAM = "mini-swe-agent"
 _TAKEN = {
     "agent": (
@@ -66,8 +67,7 @@ class MiniPrompt(Value):
         try:
             return cls.model_validate(fields)
         except ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise BadInput(f"{name}: {'.'.join(map(str, error['loc']))}: {error['msg']}.") from None
+            raise BadInput(f"{name}: {invalid_field(invalid)}.") from None
 
 
 def try_out(prompt: MiniPrompt) -> None:
@@ -130,10 +130,10 @@ def _upstream() -> tuple[str, Json]:
         ) from None
     root = Path(str(package.locate_file("minisweagent")))
     try:
-        fields = _fields(root / "config/mini.yaml") | _from_code(root)
+        fields = checked(_fields(root / "config/mini.yaml") | _from_code(root), _DIGEST)
     except (OSError, SyntaxError, ValueError, LookupError):
         raise BadInput(
-            f"The prompt of {_UPSTREAM} {package.version} cannot be read. "
+            f"The prompt of {_UPSTREAM} {package.version} is not the known one. "
             f"Install version 2.4.6, {OR_BUILTIN}"
         ) from None
     return f"{_UPSTREAM} {package.version} mini.yaml", fields

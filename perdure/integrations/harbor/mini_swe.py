@@ -85,7 +85,7 @@ class MiniSweAgent(StepAgent):
         return params_of(row) | own
 
     def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
-        calls = tuple(ToolCall(**item) for item in items if item["type"] == "function_call")
+        calls = ToolCall.all_in(items)
         last = "max_turns" if episode.transcript.turns + 1 == self._max_turns else None
         if reply.ending in (FILTERED, REFUSAL, OVERFLOW):
             return AgentAction(items, termination=reply.ending)

@@ -13,7 +13,7 @@ from perdure.integrations.harbor.task import HARBOR, Task
 from perdure.recipe.schema import Recipe
 from perdure.recipe.values import Word
 from perdure.sandboxes import archives, commands, pools
-from perdure.sandboxes.sandbox import Label, Sandbox
+from perdure.sandboxes.sandbox import Sandbox, SandboxLabel
 from perdure.sandboxes.spec import SandboxSpec
 from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
@@ -42,8 +42,8 @@ class Trial:
         """The agent's."""
         return Sandbox(self.provider, self.session.state["sandbox"])
 
-    def label(self, purpose: str = "") -> Label:
-        return Label.of(self.session.episode, self._salt, purpose)
+    def label(self, purpose: str = "") -> SandboxLabel:
+        return SandboxLabel.of(self.session.episode, self._salt, purpose)
 
     def secret(self, purpose: str) -> str:
         """A name that the agent cannot guess, and so cannot claim beforehand."""
@@ -66,7 +66,7 @@ class Trial:
         return as_logs(members, self.variables)
 
     async def start(
-        self, label: Label, spec: SandboxSpec, workdir: str | None
+        self, label: SandboxLabel, spec: SandboxSpec, workdir: str | None
     ) -> tuple[Sandbox, bool]:
         """The sandbox, and whether it has yet to run a command."""
         id = await self.provider.create(label, spec, self.session.files.get)

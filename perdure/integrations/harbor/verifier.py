@@ -18,7 +18,7 @@ from perdure.integrations.harbor.strict import fill_env
 from perdure.integrations.harbor.trial import Trial
 from perdure.sandboxes import archives, commands
 from perdure.sandboxes.commands import Command, Wrecked
-from perdure.sandboxes.sandbox import MIB, Gone, Sandbox
+from perdure.sandboxes.sandbox import MIB, Sandbox, SandboxGone
 from perdure.sandboxes.spec import SandboxSpec
 
 MAX_LOG = 32 * MIB
@@ -75,7 +75,7 @@ async def _separately(trial: Trial, spec: SandboxSpec, *, wrecked: bool) -> Logg
         sandbox, _ = await trial.start(label, spec, workdir)
         await _deliver(sandbox, saved, trial.secret("verify"))
         return await _test(trial, sandbox, workdir)
-    except Gone as gone:
+    except SandboxGone as gone:
         await trial.provider.remove(gone.id)
         raise Transient(FaultKind.SANDBOX_ERROR, str(gone)) from None
 

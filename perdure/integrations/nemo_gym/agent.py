@@ -29,7 +29,7 @@ from perdure.core.types import Json
 from perdure.core.urls import check_agent_url
 from perdure.environments.backend import EnvironmentBackend, Session
 from perdure.integrations.nemo_gym import wire
-from perdure.integrations.nemo_gym.server import Answer, GymServer, GymServers
+from perdure.integrations.nemo_gym.server import GymServer, GymServers, HttpReply
 from perdure.journal.episode import EpisodeState
 from perdure.journal.plan import Plan
 from perdure.recipe.variables import variable
@@ -181,7 +181,7 @@ def _identity(token: str) -> Json:
     return {"agent_session_id": token, "episode_id": {"rollout_id": token}}
 
 
-def _response(answer: Answer) -> Json:
+def _response(answer: HttpReply) -> Json:
     response = answer.body(_FAULT)
     output = response.get("output")
     if not (isinstance(output, list) and all(isinstance(item, dict) for item in output)):

@@ -45,7 +45,7 @@ from perdure.integrations.nemo_gym.line import Line
 from perdure.integrations.nemo_gym.metrics import server_metrics
 from perdure.integrations.nemo_gym.profile import Profile
 from perdure.integrations.nemo_gym.routing import GymOptions, route, urls
-from perdure.integrations.nemo_gym.server import PASSING, Answer, GymServer, GymServers
+from perdure.integrations.nemo_gym.server import PASSING, GymServer, GymServers, HttpReply
 from perdure.integrations.nemo_gym.watch import Held, ServerInstance
 from perdure.journal.files import digest_of
 from perdure.journal.journal import Journal
@@ -302,7 +302,7 @@ class GymBackend(EnvironmentBackend):
 
     async def _send(
         self, session: Session, state: State, route: str, body: Any
-    ) -> tuple[Answer, State]:
+    ) -> tuple[HttpReply, State]:
         server = self._server(session)
         life = server.watch.life
         if not (life and (held := state.held_in(life)) and (line := held.line)):
@@ -339,7 +339,7 @@ class GymBackend(EnvironmentBackend):
 
 async def _seed(
     server: GymServer, line: Line, session: Session, profile: Profile, name: str
-) -> tuple[Answer, Profile]:
+) -> tuple[HttpReply, Profile]:
     if profile.typed:
         answer = await server.send("seed_session", wire.typed_seed(session, name), {}, line=line)
         if answer.body(FaultKind.ENVIRONMENT_ERROR).get("resources_session_id") == name:
@@ -356,7 +356,7 @@ async def _close(server: GymServer, session: Session, line: Line | None) -> None
     else:
         # The seed was never recorded, but it may have arrived.
         typed = (await server.connect())[1].typed
-        name, closers, cookies = str(session.episode), ("close_session",) * typed, {}
+        name, closers, cookies = str(session.episode), ("close_session",) if typed else (), {}
     for closer in closers:
         body = wire.identity(session, name) if closer == "close_session" else {}
         answer = await server.send(closer, body, cookies, line=line)

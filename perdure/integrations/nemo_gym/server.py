@@ -20,7 +20,7 @@ PASSING = (408, 425, 429, 502, 503, 504)
 """Statuses that speak of the way to the handler, not of the request."""
 
 
-class Answer(NamedTuple):
+class HttpReply(NamedTuple):
     url: str
     status: int
     text: str
@@ -100,7 +100,7 @@ class GymServer:
         cookies: dict[str, str],
         method: str = "POST",
         line: Line | None = None,
-    ) -> Answer:
+    ) -> HttpReply:
         """Raises Unavailable if nothing was sent, and Transient if the request is in doubt."""
         url = f"{self.url}/{route}"
         data = json.dumps(body).encode() if method == "POST" else b""
@@ -126,7 +126,7 @@ class GymServer:
         given = (header.partition(";")[0] for header in reply.headers.getall("Set-Cookie", ()))
         newer = dict(pair.strip().split("=", 1) for pair in given if "=" in pair)
         via = (*reply.headers.getall("Server", ()), *reply.headers.getall("Via", ()))
-        return Answer(url, reply.status, text, cookies | newer, via)
+        return HttpReply(url, reply.status, text, cookies | newer, via)
 
     async def _profile(self, life: ServerInstance) -> Profile:
         described = await self.send("openapi.json", None, {}, "GET")

@@ -36,7 +36,7 @@ from perdure.journal.run import Result
 from perdure.recipe.schema import Recipe
 from perdure.sandboxes import commands, pools
 from perdure.sandboxes.commands import Command
-from perdure.sandboxes.sandbox import Label, Sandbox, SandboxProvider
+from perdure.sandboxes.sandbox import Sandbox, SandboxLabel, SandboxProvider
 
 WAIT, DONE, FAIL = SIGNALS = "WAIT", "DONE", "FAIL"
 BUILD = "desktop_build"
@@ -100,7 +100,7 @@ class DesktopBackend(EnvironmentBackend):
         return success_rates(results)
 
     async def seed(self, session: Session) -> SeedResult:
-        label = Label.of(session.episode, session.salt, str(session.position))
+        label = SandboxLabel.of(session.episode, session.salt, str(session.position))
         state: Json = {"lease": f"{label.owner} {session.position}"}
         stray = False
         if not self._url:
@@ -140,7 +140,7 @@ class DesktopBackend(EnvironmentBackend):
                 if ran["returncode"]:
                     error = TIMEOUT if ran["returncode"] == -1 and "broken" in ran else TOOL_ERROR
                     notes = [{"type": "input_text", "text": ending_of(ran["error"], 1000)}]
-            await asyncio.sleep(self._spec.pause * (1 + (action == WAIT)))
+            await asyncio.sleep(self._spec.pause * (2 if action == WAIT else 1))
             screen = await images.keep(session.files, await guest.screenshot())
         state = session.state | {"gave_up": True} if action == FAIL else session.state
         return ToolResult([*notes, screen], state, error=error, ending=_ENDINGS.get(action))
@@ -160,7 +160,7 @@ class DesktopBackend(EnvironmentBackend):
         return Verdict(reward, info=info | {"desktop_reused": int(state["reused"])})
 
     async def close(self, session: Session) -> None:
-        owner = Label.of(session.episode, session.salt).owner
+        owner = SandboxLabel.of(session.episode, session.salt).owner
         if not self._url:
             return await pools.remove_all(lambda: self._provider, owner, session.state)
         try:
@@ -194,7 +194,7 @@ class DesktopBackend(EnvironmentBackend):
             async with aclosing(OSWorld(bench, self._place(state))) as osworld:
                 yield bench, osworld
 
-    async def _start(self, label: Label, session: Session) -> str:
+    async def _start(self, label: SandboxLabel, session: Session) -> str:
         spec = sandbox_for(self._spec, session.row.get(BUILD, ""))
         box = Sandbox(self._provider, await self._provider.create(label, spec, session.files.get))
         if self._spec.start:

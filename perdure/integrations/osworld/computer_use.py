@@ -143,7 +143,8 @@ class ComputerUseAgent(StepAgent):
         )
         folded = folded and f"{self._say('folded_heading')}{folded}\n"
         for number, step in enumerate(steps[first:], first + 1):
-            text = task + folded * (number == first + 1) + self._say("position", step_num=number)
+            earlier = folded if number == first + 1 else ""
+            text = task + earlier + self._say("position", step_num=number)
             yield user_message([_image(step), {"type": "input_text", "text": text}])
             if step.reply:
                 yield user_message(self._recount("kept_step", number, step)) | {"role": "assistant"}

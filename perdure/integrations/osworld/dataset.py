@@ -105,7 +105,7 @@ class DesktopTasks(DatasetFormat):
             except ValueError as error:
                 refused.append(f"  {task.id}: {error}.")
         if refused:
-            more = [f"  And {len(refused) - _SHOWN} more."] * (len(refused) > _SHOWN)
+            more = [f"  And {len(refused) - _SHOWN} more."] if len(refused) > _SHOWN else []
             head = f"{count(len(refused), 'task')} of {len(tasks)} in {self.path} cannot be run:"
             cure = "To leave one out, add --task '!ID'."
             raise BadInput("\n".join([head, *refused[:_SHOWN], *more, cure]))

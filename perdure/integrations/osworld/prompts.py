@@ -6,11 +6,12 @@ from pathlib import Path
 
 from perdure.core.errors import BadInput, suggest
 from perdure.core.types import Json
-from perdure.integrations.scraping import OR_BUILTIN, assigned, function, sentence
+from perdure.integrations.scraping import OR_BUILTIN, assigned, checked, function, sentence
 from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("computer_use.yaml")))
 _AGENT = "responses_api_agents/osworld_agent"
+_DIGESTS = {"sections": "SECT", "fenced": "FENC"}
 _FETCH = "pip install --no-deps --ignore-requires-python --target gym nemo-gym==0.7.0"
 
 
@@ -41,9 +42,10 @@ def load(source: str, form: str) -> tuple[str, Json]:
 def _upstream(root: Path | None, form: str) -> Json:
     try:
         folder = (root or Path(str(metadata.distribution("nemo-gym").locate_file("")))) / _AGENT
-        return _with_sections(folder) if form == "sections" else _with_fences(folder)
+        read = _with_sections if form == "sections" else _with_fences
+        return checked(read(folder), _DIGESTS[form])
     except (metadata.PackageNotFoundError, OSError, SyntaxError, ValueError, LookupError):
-        where = f"cannot be read from {root}" if root else "is not installed"
+        where = f"is not what {root} holds" if root else "is not installed in that version"
         raise BadInput(
             f"This recipe uses the prompt in NeMo Gym 0.7.0, which {where}. Get a copy ({_FETCH}) "
             f"and pass --set agent.prompt=gym, {OR_BUILTIN}"

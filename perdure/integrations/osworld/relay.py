@@ -9,6 +9,7 @@ from functools import partial
 from aiohttp import web
 
 from perdure.core.errors import Fault
+from perdure.core.http import listen
 from perdure.integrations.osworld.guest import MAX_FILE, Guest
 from perdure.integrations.osworld.places import Place
 
@@ -23,12 +24,9 @@ class Relay:
         """The port here for the guest's server, and then one for each of its `others`."""
         app = web.Application(client_max_size=MAX_FILE)
         app.router.add_route("*", "/{route:.*}", self._forward)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(1 + len(others))]
         async with AsyncExitStack() as stack:
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.SockSite(runner, sockets[0]).start()
+            stack.push_async_callback((await listen(app, sockets[0])).cleanup)
             for port, bound in zip(others, sockets[1:], strict=True):
                 stack.callback(
                     (await asyncio.start_server(partial(self._tunnel, port), sock=bound)).close

@@ -59,7 +59,7 @@ def sections(text: str, screen: Sequence[int]) -> str | None:
             compile(tree := ast.parse(code), "action", "exec")
         moved = [_to_pixels(node, screen) for node in ast.walk(tree)]
         # A leading comment is what lets a `for` follow OSWorld's prelude.
-        first_line = "\n" * code.startswith("#")
+        first_line = "\n" if code.startswith("#") else ""
         return first_line + ast.unparse(tree) if any(moved) else code or None
     except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
         return None

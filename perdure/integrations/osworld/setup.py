@@ -52,7 +52,8 @@ class Execute(Step):
             ran = await bench.guest.run_once(
                 f"{key}-{number}", command, _COMMAND_SECONDS, self.shell
             )
-            failures += "broken" in ran
+            if "broken" in ran:
+                failures += 1
             if self._satisfied(ran) or failures == 5:
                 break
             await asyncio.sleep(0.3)

@@ -104,7 +104,7 @@ def task_of(row: Json) -> Task:
 
 def checked(row: Json) -> Task:
     """Raises ValueError, naming the field."""
-    task = _read(Task, fields_of(row), f"{METADATA}.osworld_task" * (METADATA in row))
+    task = _read(Task, fields_of(row), f"{METADATA}.osworld_task" if METADATA in row else "")
     for place, step in task.steps.items():
         if kind := STEPS.get(step.type):
             _read(kind, step.parameters, f"{place}.parameters")

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from perdure.client.validate import row_checker
 from perdure.core import strict_json
 from perdure.core.errors import Fault
-from perdure.core.http import TooLarge, read_object
+from perdure.core.http import read_object
 from perdure.core.log import log
 from perdure.core.text import redact
 from perdure.core.types import Json
@@ -125,9 +125,10 @@ async def _body(request: web.Request, most: int) -> Json:
     """Raises ValueError."""
     try:
         return await read_object(request, most)
-    except TooLarge as error:
+    except web.HTTPRequestEntityTooLarge:
+        said = f"The body is over {most >> 20} MiB, the limit."
         sizes = {"max_size": most, "actual_size": request.content_length or most}
-        raise _error(web.HTTPRequestEntityTooLarge, str(error), **sizes) from None
+        raise _error(web.HTTPRequestEntityTooLarge, said, **sizes) from None
 
 
 def _unprocessable(error: ValueError) -> web.HTTPException:

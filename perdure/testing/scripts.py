@@ -1,0 +1,55 @@
+"""A model that gives the replies that a test has written for it."""
+
+import json
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import Any, TypeAlias
+
+import httpx
+
+from perdure.core.errors import FaultKind, Permanent
+from perdure.core.types import Json
+
+Script: TypeAlias = Iterable[Json] | Callable[[Json], Json]
+"""The replies in their order, or a function from the body of each request to its reply."""
+_call_ids = count(1)
+
+
+def says(text: str, finish_reason: str = "stop") -> Json:
+    """Give a reply that is text alone."""
+    return _completion({"content": text}, finish_reason)
+
+
+def calls(tool: str, /, **arguments: Any) -> Json:
+    """Give a reply that calls one tool."""
+    function = {"name": tool, "arguments": json.dumps(arguments)}
+    call = {"id": f"call_{next(_call_ids)}", "type": "function", "function": function}
+    return _completion({"content": None, "tool_calls": [call]}, "tool_calls")
+
+
+def _completion(message: Json, finish_reason: str) -> Json:
+    choice = {"message": {"role": "assistant", **message}, "finish_reason": finish_reason}
+    return {"model": "scripted", "choices": [choice]}
+
+
+class ScriptedTransport(httpx.AsyncBaseTransport):
+    def __init__(self, script: Script) -> None:
+        replies = iter(() if callable(script) else script)
+        self._reply_to = script if callable(script) else lambda _: next(replies, None)
+        self.error: Exception | None = None
+        """The script raised this, or it ran out. That is the test's failure, not the episode's."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if request.method == "GET":
+            return httpx.Response(200, json={"data": [{"id": "scripted"}]})
+        try:
+            reply = self._reply_to(json.loads(request.content))
+            if not isinstance(reply, dict):
+                raise AssertionError(
+                    f"The model was called, and its script gave {reply!r}. "
+                    "Add a reply, such as perdure.testing.says('Done.')."
+                )
+            return httpx.Response(200, json=reply)
+        except Exception as error:
+            self.error = error
+            raise Permanent(FaultKind.MODEL_ERROR, "The test's script has failed.") from None

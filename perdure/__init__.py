@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     )
     from perdure.core.plugins import Options
     from perdure.core.reply import Reply
+    from perdure.core.traits import EnvironmentTraits
     from perdure.core.types import Failed, Image, Outcome, Response, Scored, Task, ToolCall, Verdict
     from perdure.environments.backend import EnvironmentBackend, SeedResult, Session, ToolResult
     from perdure.environments.environment import Environment, tool
@@ -41,6 +42,7 @@ __all__ = [
     "DatasetFormat",
     "Environment",
     "EnvironmentBackend",
+    "EnvironmentTraits",
     "EpisodeState",
     "Failed",
     "FoundSandbox",

@@ -118,7 +118,12 @@ async def test_the_training_pages_loop(client):
 
 
 @pytest.mark.parametrize(("page", "block"), each(lambda page: blocks(page, "yaml")))
-def test_each_recipe_resolves(page, block):
+def test_each_recipe_resolves(page, block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file, name in re.findall(r"(\w+\.py):(\w+)", block):
+        [code] = [code for code in blocks(page, "python") if f"class {name}(" in code]
+        (tmp_path / file).write_text(code)
+
     assert resolve({"environment": "counter"} | yaml.safe_load(block)).check().environment
 
 

@@ -34,6 +34,8 @@ class ModelApi(Plugin):
 
     path: ClassVar[str]
     """A call is posted here, below the model's URL."""
+    below_v1: ClassVar[bool] = False
+    """The path is usually below `/v1`, which users may then leave off the URL."""
     key_variable: ClassVar[str | None] = None
     """This variable holds the key, unless `model.key_variable` names another."""
     key_header: ClassVar[str] = "Authorization"

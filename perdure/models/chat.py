@@ -40,6 +40,7 @@ _RESPONSES_ONLY = (
 
 class ChatCompletions(ModelApi):
     path = "chat/completions"
+    below_v1 = True
     key_variable = "OPENAI_API_KEY"
     limit_key = "max_tokens"
     stream_fields = {"stream": True, "stream_options": {"include_usage": True}}

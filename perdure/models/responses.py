@@ -23,6 +23,7 @@ _NO_BACKGROUND = "`background` is not supported: each model call waits for its r
 
 class Responses(ModelApi):
     path = "responses"
+    below_v1 = True
     key_variable = "OPENAI_API_KEY"
     stream_fields = {"stream": True}
     history_key = "input"

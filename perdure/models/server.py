@@ -155,7 +155,7 @@ class ModelServer:
         model: ModelSpec,
         dialect: Dialect,
     ) -> Answer:
-        url, began = f"{self._bases[0]}/{api.path}", time.monotonic()
+        url, began = f"{self._base(api)}/{api.path}", time.monotonic()
         self._waiting.setdefault(call[0], began)
         try:
             response, text = await self._call(api, body, model)
@@ -183,6 +183,9 @@ class ModelServer:
                 self.check_silence(0, str(fault), fault.retry_after)
             raise
 
+    def _base(self, api: ModelApi) -> str:
+        return self._bases[0] if api.below_v1 else self.url.partition("?")[0]
+
     def _put_off_for(self, call: Hashable) -> float:
         return time.monotonic() - self._put_off.setdefault(call, time.monotonic())
 
@@ -194,7 +197,7 @@ class ModelServer:
                 self._quiet_since = time.monotonic()
             self.calls.add(call)
             try:
-                return await self._send(api.path, body, model, api)
+                return await self._send(api.path, body, model, api, self._base(api))
             finally:
                 self.calls.discard(call)
 

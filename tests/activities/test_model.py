@@ -70,7 +70,7 @@ class ExpectsACall(Counter):
 
 
 @pytest.mark.parametrize("finish", ["stop", "length"])
-async def test_r21_a_reasoning_only_reply_is_marked_and_verified(client, model, finish):
+async def test_a_reasoning_only_reply_is_marked_and_verified(client, model, finish):
     model.script = in_turn(says(None, finish, reasoning_content="hmm"))
     outcome = await client.episode(recipe(), task(0))
 
@@ -88,14 +88,14 @@ async def test_the_calls_of_a_cut_off_reply_are_not_run(client, model):
     assert outcome.response["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
-async def test_r14_at_the_turn_limit_the_last_calls_run_and_the_work_is_verified(client, model):
+async def test_at_the_turn_limit_the_last_calls_run_and_the_work_is_verified(client, model):
     model.script = lambda _: calls(ADD)
     outcome = await client.episode(recipe(agent={"max_turns": 3}), task(3))
 
     assert (outcome.reward, outcome.termination, len(model.requests)) == (1, "max_turns", 3)
 
 
-async def test_r19_bad_calls_get_short_errors_and_the_row_keeps_the_raw_text(client, model):
+async def test_bad_calls_get_short_errors_and_the_row_keeps_the_raw_text(client, model):
     bad = ['{"count": 1', "[1]", "{}", "\x00☃" * 1_000_000, '{"count": "many"}', '{"cnt": 1}']
     wanted = [("increment_counter", arguments) for arguments in bad] + [("verify", {})]
     model.script = in_turn(calls(*wanted), calls(ADD), says("done"))
@@ -108,7 +108,7 @@ async def test_r19_bad_calls_get_short_errors_and_the_row_keeps_the_raw_text(cli
     assert outcome.reward == 1
 
 
-async def test_r19_a_model_that_makes_only_bad_calls_is_stopped(client, model):
+async def test_a_model_that_makes_only_bad_calls_is_stopped(client, model):
     nonsense = calls(("nonsense", {}))
     model.script = in_turn(nonsense, calls(ADD), nonsense, nonsense)
     outcome = await client.episode(recipe(agent={"max_invalid_turns": 2}), task(1))
@@ -127,7 +127,7 @@ async def test_r19_a_model_that_makes_only_bad_calls_is_stopped(client, model):
         (500, "Failed to parse tool call arguments as JSON"),
     ],
 )
-async def test_r19_a_history_refused_for_its_arguments_is_an_ending(client, model, status, message):
+async def test_a_history_refused_for_its_arguments_is_an_ending(client, model, status, message):
     model.script = in_turn(calls(ADD, ("increment_counter", "{")), error(status, message))
     outcome = await client.episode(recipe(), task(1))
 
@@ -147,7 +147,7 @@ async def test_a_bad_call_that_the_server_took_is_not_blamed_for_a_later_error(c
     assert (await client.episode(recipe(), task(1))).kind == "model_rejected"
 
 
-async def test_r18_a_full_context_ends_the_turn_unless_it_is_the_first_call(client, model):
+async def test_a_full_context_ends_the_turn_unless_it_is_the_first_call(client, model):
     def full():
         return error(400, "This model's maximum context length is 4096 tokens.")
 
@@ -275,7 +275,7 @@ class Camera(perdure.Environment):
         return 1
 
 
-async def test_r37_large_images_pass_from_a_row_a_seed_and_a_tool(client, model):
+async def test_large_images_pass_from_a_row_a_seed_and_a_tool(client, model):
     def url(data, kind="png"):
         return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 

@@ -27,9 +27,7 @@ async def reasons(client, temporal, run):
 
 
 @pytest.mark.parametrize("status", [429, 503])
-async def test_r16_a_busy_server_fails_nothing_and_the_wait_is_visible(
-    client, temporal, model, status
-):
+async def test_a_busy_server_fails_nothing_and_the_wait_is_visible(client, temporal, model, status):
     model.script = lambda _: error(status, "slow down", Retry_After="0.3")
     run = await client.run("counter", tasks(8))
     await eventually(lambda: most_attempts(model) > TRIES + 3)
@@ -77,9 +75,7 @@ async def test_a_dead_server_stops_the_worker_polling(client, temporal, model):
     assert [outcome.reward async for outcome in run] == [1] * 3
 
 
-async def test_r26_time_outs_on_a_server_that_answers_nobody_spend_no_tries(
-    client, model, monkeypatch
-):
+async def test_time_outs_on_a_server_that_answers_nobody_spend_no_tries(client, model, monkeypatch):
     monkeypatch.setitem(POLICIES, "model", replace(POLICIES["model"], longest_wait=0.5))
     model.script = stall_after(0)
     run = await client.run({"environment": "counter", "limits": {"model": 1}}, tasks(2, 0))
@@ -115,7 +111,7 @@ async def test_a_call_that_alone_never_returns_fails_in_the_end(client, model):
     assert (outcome.kind, outcome.row["perdure"]["retries"]) == ("model_timeout", TRIES - 1)
 
 
-def test_r26_a_server_that_hangs_then_goes_then_returns_on_another_port(alone, model):
+def test_a_server_that_hangs_then_goes_then_returns_on_another_port(alone, model):
     write_rows(alone.folder / "tasks.jsonl", tasks(6))
     model.script = stall_after(1)
     flags = ("--concurrency", 3, "--set", "limits.model=1")

@@ -65,7 +65,7 @@ class Slow(External):
         threading.Event().wait(30)
 
 
-async def test_r14_the_agents_time_limit_in_a_tool_keeps_the_credit(client, model):
+async def test_the_agents_time_limit_in_a_tool_keeps_the_credit(client, model):
     model.script = in_turn(calls(("add", {}), ("wait", {}), ("add", {})))
     outcome = await client.episode({"environment": Slow, "limits": {"agent": 3}}, task(0))
 

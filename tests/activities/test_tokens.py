@@ -1,4 +1,4 @@
-"""R24: token ids and log-probabilities, for trainers."""
+"""Token ids and log-probabilities, for trainers."""
 
 import pytest
 
@@ -32,7 +32,7 @@ def as_vllm(reply, turn):
 
 
 @pytest.mark.parametrize("form", [on_the_message, as_vllm])
-async def test_r24_ids_are_kept_exactly_and_once_and_a_break_is_flagged(client, model, home, form):
+async def test_ids_are_kept_exactly_and_once_and_a_break_is_flagged(client, model, home, form):
     model.script = lambda request: form(follows_the_prompt(request), len(request.results))
     outcome = await client.episode("counter", task(1, 2))
 

@@ -16,7 +16,7 @@ class Comparing(Counter):
         return len(set(group))
 
 
-async def test_r13_a_repeated_verify_is_the_same_member_of_its_group(home, model):
+async def test_a_repeated_verify_is_the_same_member_of_its_group(home, model):
     recipe = {"environment": Comparing, "repeats": 4}
     async with perdure.connect(home=home, model_url=model.url) as client:
         await client.run(recipe | {"concurrency": 3}, [task(1)], id="compared")
@@ -28,7 +28,7 @@ async def test_r13_a_repeated_verify_is_the_same_member_of_its_group(home, model
     assert len(ARRIVED["compared.0"]) == 7
 
 
-async def test_r13_too_little_concurrency_for_a_comparing_verifier_is_named(client):
+async def test_too_little_concurrency_for_a_comparing_verifier_is_named(client):
     recipe = {"environment": Comparing, "repeats": 4, "concurrency": 2, "limits": {"verify": 0.2}}
     first = await anext(aiter(await client.run(recipe, [task(1)])))
 
@@ -42,7 +42,7 @@ class Judged(Counter):
         return 1
 
 
-async def test_r12_a_failed_judge_is_no_zero_and_is_retried_with_no_model_call(client, model):
+async def test_a_failed_judge_is_no_zero_and_is_retried_with_no_model_call(client, model):
     run = await client.run({"environment": Judged}, [task(1)])
     assert [outcome.kind async for outcome in run] == ["verifier_error"]
     assert (await run.summary())["mean_reward"] is None

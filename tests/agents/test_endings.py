@@ -3,10 +3,10 @@
 import pytest
 
 from perdure.core.types import EpisodeId
-from perdure.journal.episode import EpisodeState
-from perdure.models import chat
+from perdure.journal.episode import AgentState, EpisodeState
 from tests.support import plugins
 from tests.support.model import calls, says
+from tests.support.plugins import chat
 
 CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")
 
@@ -14,7 +14,9 @@ CUT_CALL = calls(("bash", {"command": "rm -rf /"}), finish="length")
 def move(agent, body):
     answer = chat.decode(body, "1")
     return agent.read(
-        EpisodeState(EpisodeId("run", 0, 0), agent={"errors": 0}), answer.items, answer.reply
+        EpisodeState(EpisodeId("run", 0, 0), agent=AgentState({"errors": 0})),
+        answer.items,
+        answer.reply,
     )
 
 

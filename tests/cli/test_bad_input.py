@@ -17,7 +17,7 @@ MISTAKES = {
     "reward key": (
         {"recipe.yaml": GOOD},
         ("--set", "environment.reward_key=a"),
-        "is for task folders",
+        "takes no environment.reward_key",
     ),
     "unknown key": (
         {"recipe.yaml": GOOD + "agent:\n  max_turn: 3\n"},
@@ -41,7 +41,7 @@ MISTAKES = {
     "syntax error": (OWN | {"env.py": "\ndef (:\n"}, (), "(env.py, line 2)"),
     "no such class": (OWN | {"env.py": MINE.replace("Mine", "Mina") + " pass"}, (), "mean 'Mina'?"),
     "no verifier": (OWN | {"env.py": MINE + " pass"}, (), "Mine has no verify"),
-    "unknown agent": ({}, ("--agent", "clever"), "--agent: agent.type should be 'simple'"),
+    "unknown agent": ({}, ("--agent", "clever"), "--agent: agent.type: There is no agent named"),
     "bad flag": ({}, ("--repeats", 0), "--repeats: repeats should be greater than or equal to 1"),
     "foreign rollouts": ({"out/rollouts.jsonl": "{}\n"}, (), "from another run"),
     "foreign run file": ({"out/run.json": "{}\n"}, (), "is not Perdure's"),

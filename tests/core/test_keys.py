@@ -24,7 +24,12 @@ from perdure.environments.replay import replay
 from perdure.journal.delta import diff
 from perdure.journal.episode import EpisodeState
 from perdure.journal.keyless import keyless
-from perdure.journal.record import Record
+from perdure.journal.record import (
+    AgentAction,
+    Replied,
+    Seeded,
+    ToolRan,
+)
 from perdure.sandboxes import archives
 from perdure.sandboxes.variables import as_logs, hidden
 from tests.support.history import eventually
@@ -172,9 +177,9 @@ async def test_a_replay_that_meets_a_key_is_no_difference(monkeypatch):
     result = await resources.call(replace(session, state=seen.state), call)
     seed = {"observation": [user_message(seen.content)], "environment": diff({}, seen.state)}
     records = [
-        Record(step="seed", tools=resources.tools, **seed),
-        Record(step="model", calls=[call]),
-        Record(step="tool", items=result.items(call)),
+        Seeded(tools=resources.tools, **seed),
+        Replied(action=AgentAction(calls=[call])),
+        ToolRan(action=AgentAction(result.items(call))),
     ]
 
     again, difference = await replay(
@@ -264,7 +269,9 @@ async def test_temporal_holds_no_text_and_the_row_holds_the_cause(
     assert MARK in outcome.row["perdure"]["left_open"][0]
     assert (outcome.step == breaks and MARK in outcome.cause) if breaks else outcome.reward == 1
     records = await client._runtime.journal.records(EpisodeId(run.id, 0, 0))
-    assert all(MARK in record.failure.cause for record in records if record.failure)
+    assert all(
+        MARK in record.failure.cause for record in records if getattr(record, "failure", None)
+    )
 
 
 class Lingering(Counter):

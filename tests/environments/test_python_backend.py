@@ -17,7 +17,9 @@ from perdure.core.types import EpisodeId, ToolCall
 from perdure.environments.backend import Session
 from perdure.environments.bad_values import BadValue
 from perdure.environments.counter import Counter
-from perdure.journal.record import Record
+from perdure.journal.record import (
+    Verified,
+)
 from tests.support.plugins import python_backend
 
 
@@ -137,7 +139,7 @@ async def test_a_field_that_would_come_back_changed_is_a_fault_that_names_it():
 
 
 @pytest.mark.parametrize(("huge", "why"), [(True, "over 64 MiB"), (False, "unknown type")])
-async def test_r37_a_result_that_cannot_be_stored_fails_once_by_name(huge, why):
+async def test_a_result_that_cannot_be_stored_fails_once_by_name(huge, why):
     with pytest.raises(Permanent, match=rf"What unstorable\(\) returned cannot be stored.*{why}"):
         await TOY.call(session(), call("unstorable", huge=huge))
 
@@ -277,7 +279,7 @@ async def test_nan_and_huge_integers_in_a_verdicts_info_cost_no_score():
 
     verdict = await TOY.verify(session(verdict=perdure.Verdict(1, info=info)), perdure.Response({}))
 
-    stored = Record.model_validate_json(Record(step="verify", verdict=verdict).model_dump_json())
+    stored = Verified.model_validate_json(Verified(verdict=verdict).model_dump_json())
     assert stored.verdict.info.pop("ratio") is None
     assert stored.verdict.info == {"big": 10**30, "answers": [{"parsed": "-1" + "0" * 5000}]}
 

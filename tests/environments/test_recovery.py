@@ -50,7 +50,7 @@ def restarting(gym, *turns, then=follows_the_prompt):
         (drop, "fail", ("environment_error", 0, 0), 2),
     ],
 )
-async def test_r6_a_call_in_doubt_is_never_sent_twice_to_one_session(
+async def test_a_call_in_doubt_is_never_sent_twice_to_one_session(
     client, model, gym, fault, recovery, expected, model_calls
 ):
     gym.after["increment_counter"] = [None, fault]
@@ -62,9 +62,7 @@ async def test_r6_a_call_in_doubt_is_never_sent_twice_to_one_session(
 
 
 @pytest.mark.parametrize("dispatch", ["queued", "local"])
-async def test_r7_a_restart_is_noticed_at_a_tool_and_at_verify(
-    client, temporal, model, gym, dispatch
-):
+async def test_a_restart_is_noticed_at_a_tool_and_at_verify(client, temporal, model, gym, dispatch):
     model.script = restarting(gym, 2, 4)
     outcome = await client.episode(
         gym.recipe() | {"dispatch": dispatch}, gym_task(1, 2, 4, start=9)
@@ -201,7 +199,7 @@ async def test_a_server_is_not_believed_when_it_says_that_it_keeps_nothing(clien
     assert tally(await client.episode(gym.recipe(), gym_task(1))) == (1, 1, 0)
 
 
-async def test_r12_a_masked_zero_is_not_measured_and_a_judge_is_retried_alone(client, model, gym):
+async def test_a_masked_zero_is_not_measured_and_a_judge_is_retried_alone(client, model, gym):
     masked = {"reward": 0, "mask_sample": True, "failure_kind": "provider_unavailable"}
     judge = masked | {"_ng_failure_class": "judge_failed", "failure_reason": "It timed out."}
     gym.after["verify"] = [lambda _: masked, *[lambda _: judge] * 3]
@@ -226,7 +224,7 @@ async def test_a_verifiers_fault_earns_no_second_sample(client, model, gym, reco
     assert (tally(outcome), len(model.requests)) == (("verifier_error", 0, 0), 3)
 
 
-async def test_r34_a_lost_seed_is_found_again_and_trouble_in_closing_costs_no_score(client):
+async def test_a_lost_seed_is_found_again_and_trouble_in_closing_costs_no_score(client):
     with StandIn(typed=True) as gym:
         gym.after["seed_session"], gym.after["close_session"] = (
             [drop],
@@ -256,7 +254,7 @@ def gym_command(gym, *flags):
     )
 
 
-def test_r13_a_verify_that_is_sent_again_is_the_same_member_of_its_group(shell, model, gym):
+def test_a_verify_that_is_sent_again_is_the_same_member_of_its_group(shell, model, gym):
     write_rows(shell.folder / "tasks.jsonl", [gym_task(1)])
     gym.after["verify"] = [hang] * 3
     command = gym_command(gym, "--model-url", model.url, "--repeats", 3)

@@ -1,3 +1,4 @@
+import shutil
 from importlib import metadata
 
 import pytest
@@ -68,3 +69,14 @@ def test_a_broken_prompt_is_refused(tmp_path, text, said):
 
     with pytest.raises(BadInput, match=f"mine.yaml.*{said}"):
         load(tmp_path / "mine.yaml")
+
+
+def test_an_upstream_whose_wording_has_moved_is_refused(monkeypatch, tmp_path):
+    package = metadata.distribution("mini-swe-agent")
+    copy = shutil.copytree(package.locate_file("minisweagent"), tmp_path / "minisweagent")
+    code = copy / "models/utils/actions_toolcall.py"
+    code.write_text(code.read_text().replace("Unknown tool", "No such tool"))
+    monkeypatch.setattr(type(package), "locate_file", lambda *_: copy)
+
+    with pytest.raises(BadInput, match="is not the known one. Install version 2.4.6"):
+        load("upstream")

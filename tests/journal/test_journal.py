@@ -3,29 +3,37 @@ import json
 
 import pytest
 from hypothesis import given
+from pydantic import RootModel
 
-from perdure.core.errors import DamagedJournal
+from perdure.core.errors import BadInput, DamagedJournal
 from perdure.core.types import EpisodeId, Failure, Verdict
 from perdure.journal.delta import diff, patched
-from perdure.journal.envelope import NewerFormat
+from perdure.journal.envelope import NewerFormat, seal
 from perdure.journal.episode import EpisodeState
 from perdure.journal.folder import FolderStore
 from perdure.journal.journal import Journal
-from perdure.journal.record import Record
+from perdure.journal.lifecycle import next_step
+from perdure.journal.record import (
+    AgentOpened,
+    Ended,
+    ResourcesClosed,
+    Seeded,
+    Verified,
+)
 from tests.support.values import json_values
 
 ID = EpisodeId("run", 0, 0)
 
 
 def seed(n=0):
-    return Record(step="seed", environment={"set": {"n": n}})
+    return Seeded(environment={"set": {"n": n}})
 
 
 async def test_of_many_writers_one_wins_and_all_get_its_record(tmp_path):
     writers = (Journal(FolderStore(tmp_path)).append(EpisodeState(ID), seed(n)) for n in range(20))
     episodes = await asyncio.gather(*writers)
 
-    assert len({episode.environment["n"] for episode in episodes}) == 1
+    assert len({episode.environment.state["n"] for episode in episodes}) == 1
     assert [path.name for path in (tmp_path / "run/episodes/0.0").iterdir()] == ["000000"]
 
 
@@ -55,6 +63,15 @@ async def test_a_changed_or_newer_record_is_refused_by_name(tmp_path, damage, er
         await Journal(FolderStore(tmp_path)).episode(ID)
 
 
+@pytest.mark.parametrize("newer", [{"kind": "judged"}, {"kind": "seeded", "roles": []}])
+async def test_a_whole_record_with_an_unknown_kind_or_field_is_called_newer(tmp_path, newer):
+    data = seal(RootModel(newer)).data
+    await FolderStore(tmp_path).create("run/episodes/0.0/000000", data)
+
+    with pytest.raises(BadInput, match="000000 is whole, but a newer Perdure.*Upgrade"):
+        await Journal(FolderStore(tmp_path)).episode(ID)
+
+
 async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
     journal = Journal(FolderStore(tmp_path))
     episode = await journal.append(EpisodeState(ID), seed())
@@ -67,7 +84,7 @@ async def test_a_record_that_temporal_was_told_of_must_be_there(tmp_path):
 
 async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_path):
     journal = Journal(FolderStore(tmp_path))
-    await journal.append(await journal.append(EpisodeState(ID), seed()), Record(step="open_agent"))
+    await journal.append(await journal.append(EpisodeState(ID), seed()), AgentOpened())
     (tmp_path / "run/episodes/0.0/000000").unlink()
     await journal.append(EpisodeState(ID), seed(1))
 
@@ -77,11 +94,11 @@ async def test_a_record_written_into_a_gap_does_not_join_the_later_ones_on(tmp_p
 
 def test_a_failure_after_the_verdict_leaves_the_score():
     late = Failure(step="verify", kind="cancelled", cause="late")
-    episode = EpisodeState(ID).after(Record(step="verify", verdict=Verdict(0.5)), "", 0)
-    for step in ("close_resources", "outcome"):
-        episode = episode.after(Record(step=step, failure=late), "", 0)
+    episode = EpisodeState(ID).after(Verified(verdict=Verdict(0.5)), "", 0)
+    for closing in (ResourcesClosed, Ended):
+        episode = episode.after(closing(failure=late), "", 0)
 
-    assert (episode.verdict.reward, episode.failure, episode.due) == (0.5, None, None)
+    assert (episode.verdict.reward, episode.failure, next_step(episode)) == (0.5, None, None)
 
 
 @given(json_values, json_values)

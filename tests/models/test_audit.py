@@ -6,10 +6,11 @@ from contextlib import aclosing
 import pytest
 
 from perdure.core.errors import Permanent
-from perdure.models import chat
+from perdure.models.api import ModelRequest
 from perdure.models.audit import Auditor
 from perdure.models.server import ModelServer
 from tests.support.model import calls, counted, error, follows_the_prompt, in_turn, says
+from tests.support.plugins import chat
 from tests.support.processes import lines, write_rows
 from tests.support.tasks import run_command, task, tasks
 
@@ -24,7 +25,7 @@ def _no_other_episodes(monkeypatch):
 
 
 async def audited(model, prompt="Go.", **fields):
-    body = chat.encode({"input": [{"role": "user", "content": prompt}], **fields}, None)
+    body = chat.encode(ModelRequest({"input": [{"role": "user", "content": prompt}], **fields}))
     async with aclosing(ModelServer(model.url)) as server:
         return await Auditor(server).checked(chat, body, await server.complete(chat, body, "e", 1))
 

@@ -5,18 +5,25 @@ from hypothesis import strategies as st
 from perdure.core.types import EpisodeId
 from perdure.journal.envelope import seal, unseal
 from perdure.journal.episode import EpisodeState
-from perdure.journal.record import Record
-from perdure.models import chat
+from perdure.journal.record import (
+    AgentAction,
+    Record,
+    Replied,
+)
+from perdure.models.api import ModelRequest
 from tests.support.model import calls, says
+from tests.support.plugins import chat
 
 
 def sent_back(body):
     answer = chat.decode(body, "1")
-    record = Record(step="model", items=answer.items, reply=answer.reply)
+    record = Replied(action=AgentAction(answer.items), reply=answer.reply)
     episode = EpisodeState(EpisodeId("run", 0, 0)).after(
         unseal(seal(record).data, Record, "")[0], "", 0
     )
-    [message] = chat.encode({"input": episode.history()}, episode.reasoning_field)["messages"]
+    [message] = chat.encode(
+        ModelRequest({"input": episode.transcript.history()}, episode.transcript.reasoning_field)
+    )["messages"]
     return message
 
 
@@ -47,7 +54,7 @@ def test_a_reply_goes_back_to_the_server_as_it_came(text, thought, wanted):
         (says("<think>\nr\n</think>\n\na"), {"content": "<think>\nr\n</think>\n\na"}),
     ],
 )
-def test_r23_reasoning_goes_back_once_under_the_servers_own_name(reply, back):
+def test_reasoning_goes_back_once_under_the_servers_own_name(reply, back):
     assert [item["type"] for item in chat.decode(reply, "1").items] == ["reasoning", "message"]
     assert sent_back(reply) == {"role": "assistant", **back}
 
@@ -100,7 +107,7 @@ def test_a_plain_reply_is_not_stored_twice_and_its_empty_fields_are_not_sent_bac
 )
 def test_a_developer_message_goes_as_system(roles, sent):
     items = [{"role": role, "content": f"<{n}>"} for n, role in enumerate(roles.split())]
-    messages = chat.encode({"input": items}, None)["messages"]
+    messages = chat.encode(ModelRequest({"input": items}))["messages"]
 
     assert [message["role"] for message in messages] == sent.split()
     assert "".join(message["content"] for message in messages).replace("\n", "") == "<0><1><2>"
@@ -129,7 +136,7 @@ def test_request_fields_take_their_chat_names():
         "include": [],
     }
 
-    assert chat.encode(request, None) == {
+    assert chat.encode(ModelRequest(request)) == {
         "messages": [
             {"role": "system", "content": "Be brief.\n\nBe kind."},
             {"role": "user", "content": [{"type": "text", "text": "hi"}]},
@@ -149,4 +156,4 @@ def test_request_fields_take_their_chat_names():
 )
 def test_what_chat_cannot_carry_is_refused_with_the_cure(request_):
     with pytest.raises(ValueError, match="set model.api to responses"):
-        chat.encode(request_, None)
+        chat.encode(ModelRequest(request_))

@@ -6,10 +6,10 @@ import pytest
 
 from perdure.core.errors import BadInput, Permanent
 from perdure.core.urls import check_model_url, proxy_for
-from perdure.models import chat
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec
 from tests.support.model import ScriptedModel, calls, counted, error, says
+from tests.support.plugins import chat
 
 
 async def call(url, settings=None, **fields):

@@ -3,10 +3,10 @@
 import pytest
 
 from perdure.core.types import Response
-from perdure.models import chat, responses
 from perdure.models.finish import PutOff
 from perdure.models.text_calls import TextCall, text_call
 from tests.support.model import calls, says
+from tests.support.plugins import chat, responses
 
 
 def through_a_proxy(reason, native, place="provider_specific_fields"):

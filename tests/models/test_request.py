@@ -10,7 +10,7 @@ FIELDS = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "
 
 
 @pytest.mark.parametrize(("field", "on_wire"), FIELDS.items())
-def test_r20_each_field_comes_from_the_flag_else_the_row_else_the_recipe(field, on_wire):
+def test_each_field_comes_from_the_flag_else_the_row_else_the_recipe(field, on_wire):
     for flag, row, recipe in itertools.product([None, 0, 1], repeat=3):
         others = {name: 1 for name in FIELDS if name != field}
         model = ModelSpec(override={field: flag}, sampling={field: recipe})

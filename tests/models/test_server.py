@@ -9,10 +9,10 @@ from aiohttp import web
 
 from perdure.core.errors import Fault, Permanent, Transient, Unavailable
 from perdure.core.urls import check_model_url
-from perdure.models import chat
 from perdure.models.faults import classify
 from perdure.models.server import ModelServer
 from tests.support.model import error, says
+from tests.support.plugins import chat
 
 
 async def complete(url):
@@ -158,7 +158,7 @@ def test_errors_are_told_apart(status, body, kind):
     assert classify("url", status, body, None).kind == kind
 
 
-def test_r16_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
+def test_retry_after_is_obeyed_as_seconds_or_a_date_with_jitter_and_a_cap():
     def wait(hint):
         return classify("url", 429, "", hint).retry_after
 

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from perdure.agents.gateway import streams as gateway
 from perdure.core.errors import Fault, Transient, Unavailable
-from perdure.models import chat, responses, streams
+from perdure.models.receiving import events
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec
 from tests.support.model import ScriptedModel, calls, error, says
+from tests.support.plugins import chat, responses
 
 STREAM = ModelSpec(stream=True)
 
@@ -39,7 +40,7 @@ async def assembled(data, size=7):
         for start in range(0, len(data), size):
             yield data[start : start + size]
 
-    return await streams.chat_completion(streams.events(chunks()))
+    return await chat.assemble(events(chunks()))
 
 
 async def call(model, settings=STREAM, api=chat):

@@ -18,7 +18,10 @@ def _own_names(monkeypatch):
 
 
 def checked(*settings):
-    return resolve(AGENT, map(Setting.parse, settings)).check()
+    on_a_desktop = any(setting.startswith("desktop.") for setting in settings)
+    return resolve(
+        {"environment": "desktop"} if on_a_desktop else AGENT, map(Setting.parse, settings)
+    ).check()
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def test_the_default_limits():
 
 def test_paths_are_relative_to_the_file_that_gives_them_and_keys_merge(tmp_path):
     (tmp_path / "base").mkdir()
+    (tmp_path / "base/e.py").write_text("import perdure\nclass E(perdure.Environment): ...")
     (tmp_path / "base/b.yaml").write_text(
         "dataset: d.jsonl\nenvironment: e.py:E\nmodel: {name: a, sampling: {top_p: 0.5}}\n"
     )

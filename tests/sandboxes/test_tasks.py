@@ -6,6 +6,7 @@ import json
 import pytest
 
 from deploy.podman import BASE
+from tests.support.extras import installed
 from tests.support.folders import EXAMPLES, SUBMIT, passes_if, write_task
 from tests.support.model import calls, in_turn, says, types
 from tests.support.processes import lines, until
@@ -470,4 +471,15 @@ async def test_a_verifiers_sandbox_that_stops_is_replaced(client, tmp_path, podm
     outcome = await playing
 
     assert (outcome.reward, outcome.row["perdure"]["retries"]) == (1, 1)
+    assert not leftovers(podman)
+
+
+def test_the_example_provider_runs_a_task_from_an_installed_package(shell, podman):
+    shell.env |= podman.settings | installed(shell.folder)
+    write_task(shell.folder / "tasks/one")
+    provider = "sandboxes.cpu={provider: plain-podman, flags: [--network=none]}"
+
+    shell.run("run", "harbor", "--dataset=tasks", "--agent=oracle", "--set", provider, "-o", "out")
+
+    assert [row["reward"] for row in lines(shell.folder / "out/rollouts.jsonl")] == [1]
     assert not leftovers(podman)

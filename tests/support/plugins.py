@@ -6,9 +6,13 @@ from perdure.agents.agent import agent_of
 from perdure.core.connections import Connections
 from perdure.core.traits import AgentTraits, EnvironmentTraits, Traits
 from perdure.environments.backend import backend_of
+from perdure.models.api import api_of
 from perdure.recipe.resolve import resolve
+from perdure.recipe.schema import ModelSpec
 
 TRAITS = Traits(environment=EnvironmentTraits(), agent=AgentTraits())
+
+chat, responses = api_of(ModelSpec()), api_of(ModelSpec(api="responses"))
 
 
 def checked(environment="counter", **keys):

@@ -19,7 +19,7 @@ from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("mini_swe.yaml")))
 UNAME = ("system", "node", "release", "version", "machine")
-_DIGEST = "MINI"
+_DIGEST = "6a6d3561a8f1"
 _UPSTREAM = "mini-swe-agent"
 _TAKEN = {
     "agent": (

@@ -11,7 +11,7 @@ from perdure.recipe.yaml_file import read_yaml
 
 _BUILTIN = Path(str(resources.files(__package__).joinpath("computer_use.yaml")))
 _AGENT = "responses_api_agents/osworld_agent"
-_DIGESTS = {"sections": "SECT", "fenced": "FENC"}
+_DIGESTS = {"sections": "03aec2c4684f", "fenced": "2e4d5a70236e"}
 _FETCH = "pip install --no-deps --ignore-requires-python --target gym nemo-gym==0.7.0"
 
 

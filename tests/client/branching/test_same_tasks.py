@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -15,10 +14,13 @@ from perdure.core.types import EpisodeId
 from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
 from perdure.journal.memory import MemoryStore
-from perdure.journal.record import Record
+from perdure.journal.record import (
+    Seeded,
+)
 from perdure.recipe.resolve import resolve
 from perdure.workers import queues
 from tests.support.desktop import desktop_task
+from tests.support.folders import EXAMPLES
 
 ROWS = [{"question": f"What is {n} + {n}?", "answer": 2 * n} for n in range(4)]
 SOURCE = """
@@ -50,9 +52,7 @@ async def refusal(recipe, before, after):
         await store_plan(journal, plan := first_plan("r", draft, queues.shared()), draft, None)
     for task in range(plan.tasks):
         question = (await journal.row(plan, task)).fields.get("question")
-        seed = Record(
-            step="seed", tools=(), observation=[user_message(question)] if question else []
-        )
+        seed = Seeded(tools=(), observation=[user_message(question)] if question else [])
         await journal.append(EpisodeState(EpisodeId("r", task, 0)), seed)
     with drafted(recipe, after) as draft:
         try:
@@ -111,7 +111,7 @@ async def test_rows_with_one_prompt_may_not_move_and_instructions_may_not_change
 
 
 async def test_a_harbor_task_may_change_its_tests_but_not_its_instruction(tmp_path):
-    source = Path(__file__).parents[2] / "examples/terminal/mcp-vault"
+    source = EXAMPLES / "mcp-vault"
     before, after = (shutil.copytree(source, tmp_path / name / "task") for name in "ab")
     (after / "tests/test.sh").write_text("echo 1 > /logs/verifier/reward.txt")
     assert await refusal("harbor", before, after) == ""

@@ -82,8 +82,12 @@ def compose(text):
         (compose("volumes: {v: {driver_opts: {device: /}}}"), {}, "volumes.v.driver_opts is not"),
         (compose("services: {a: {}}"), {}, "services.a has no image"),
         (compose("services: {main: {depends_on: [main]}}"), {}, "is a circle"),
-        (compose("services: {}"), REMOTE, "e2b runs one image"),
-        ({"image": None, "files": {"environment/Dockerfile": ""}}, REMOTE, "e2b builds none"),
+        (compose("services: {}"), REMOTE, "its provider runs one image"),
+        (
+            {"image": None, "files": {"environment/Dockerfile": ""}},
+            REMOTE,
+            "its provider builds none",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, task, recipe, said):

@@ -121,7 +121,7 @@ async def test_bad_input_is_refused_before_anything_starts(client, model, gym):
     for environment, row, message in [
         ({"type": "gym", "routes": {"sums": None}}, gym_task(1), "routes.sums has no value"),
         ({"type": "gym"}, gym_task(1), "--environment-url"),
-        ({"type": "counter", "url": gym.url}, gym_task(1), "its type is counter"),
+        ({"type": "counter", "url": gym.url}, gym_task(1), "counter takes no environment.url"),
         ({"type": "gym", "url": "http://me:pw@127.0.0.1"}, gym_task(1), "cannot hold a password"),
         ({"type": "gym", "url": model.url}, gym_task(1), "not a NeMo Gym resources server.*404"),
         ({"type": "gym", "url": gym.url}, {"question": "?"}, "Task 0.*responses_create_params"),

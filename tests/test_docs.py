@@ -104,6 +104,26 @@ async def test_the_environment_pages_class(client, model, tmp_path):
     assert (outcome.reward, outcome.row["perdure"]["tool_errors"]) == (1, {"tool_error": 1})
 
 
+def test_the_testing_pages_tests_pass(shell):
+    (shell.folder / "safe.py").write_text(blocks("docs/environments.md", "python")[0])
+    (shell.folder / "test_safe.py").write_text(blocks("docs/testing.md", "python")[0])
+    every = "import test_safe as t; print([f() for n, f in vars(t).items() if n[:5] == 'test_'])"
+
+    assert run(shell, sys.executable, "-c", every) == "[None, None]\n"
+
+
+async def test_the_extending_pages_dataset_format(client, model, tmp_path):
+    model.script = lambda request: says(request.prompt)
+    (tmp_path / "questions.py").write_text(blocks("docs/extending.md", "python")[0])
+    (tmp_path / "questions.txt").write_text("Why?\n")
+    recipe = blocks("docs/extending.md", "yaml")[0] + "environment: counter\nskip_verification: true"
+    (tmp_path / "recipe.yaml").write_text(recipe)
+
+    [outcome] = [outcome async for outcome in await client.run(tmp_path / "recipe.yaml")]
+
+    assert outcome.response.text == "Why? Be brief."
+
+
 async def test_the_training_pages_loop(client):
     [code] = blocks("docs/training.md", "python")
     sizes, names = [], {}

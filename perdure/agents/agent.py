@@ -1,4 +1,4 @@
-"""The seam between an episode's steps and its agent."""
+"""The interface between an episode's steps and its agent."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -20,7 +20,7 @@ from perdure.sandboxes.spec import SandboxSpec
 
 
 class AgentPlugin(Plugin):
-    """What all agents share. One is made anew for each step, and knows only the episode so far."""
+    """The base of all agents. Each step makes a new one, which knows only the episode so far."""
 
     traits = AgentTraits()
 
@@ -30,7 +30,7 @@ class AgentPlugin(Plugin):
         self.options = recipe.agent.options(self.Options)
 
     async def open(self, episode: EpisodeState) -> AgentAction:
-        """Begin. After a retry or a rebuild this is called again, with the episode as it was."""
+        """Start the agent. A retry or a rebuild calls this again, with the episode as it was."""
         return AgentAction()
 
     def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
@@ -61,7 +61,7 @@ class AgentPlugin(Plugin):
         """Raise BadInput, before the run, if the agent cannot work in this environment."""
 
     def check_sandbox(self, pool: Pool, sandbox: SandboxSpec) -> None:
-        """Raise ValueError, before the run, if it cannot work in one task's sandbox."""
+        """Raise ValueError, before the run, if the agent cannot work in a task's sandbox."""
 
     async def reach(self, connections: Connections) -> None:
         """Raise BadInput, before the run, unless this process has all that the agent needs."""
@@ -79,17 +79,17 @@ class StepAgent(AgentPlugin):
     """
 
     def request(self, row: Json, episode: EpisodeState) -> Json:
-        """Give the next request, in the Responses API's terms. By default, all goes into it."""
-        said = episode.transcript
-        request = params_of(row) | {"input": [*prompt_of(row), *said.observation, *said.history()]}
-        return request | {"tools": list(said.tools)} if said.tools else request
+        """Give the next request in Responses API form. By default, it has the whole history."""
+        past = episode.transcript
+        request = params_of(row) | {"input": [*prompt_of(row), *past.observation, *past.history()]}
+        return request | {"tools": list(past.tools)} if past.tools else request
 
     @abstractmethod
     def read(self, episode: EpisodeState, items: tuple[Json, ...], reply: Reply) -> AgentAction:
         """Decide what follows a reply: the tool calls to run, or the end."""
 
     def shorten(self, episode: EpisodeState) -> AgentAction:
-        """Deal with a request that did not fit the model's context. By default, that is the end."""
+        """Handle a request that overflowed the model's context. By default, the agent ends."""
         return AgentAction(termination=OVERFLOW)
 
 

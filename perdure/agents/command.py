@@ -35,7 +35,7 @@ from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
 _KILLED = (129, 130, 137, 143)
 _NO_LIMIT = 30 * 86400
-"""The agent's own deadline is kept by its steps, since it stands still in an outage."""
+"""The command has no real time limit: the steps keep the agent's, which pauses in an outage."""
 _MAX_LOGS = 32 * MIB
 
 
@@ -48,7 +48,7 @@ class CommandAgent(ExternalAgent):
         @field_validator("command")
         @classmethod
         def _with_whole_paths(cls, command: list[str], info: ValidationInfo) -> list[str]:
-            """A program on the host starts in an empty folder, so its files need whole paths."""
+            """Make file paths absolute, because a program on the host starts in an empty folder."""
             if not any(command[:1]):
                 raise ValueError("the type command needs a `command`, such as [python, agent.py]")
             if not ((folder := folder_of(info)) and info.data.get("host")):
@@ -60,7 +60,7 @@ class CommandAgent(ExternalAgent):
 
     def __init__(self, recipe: Recipe, prompt: Json) -> None:
         super().__init__(recipe, prompt)
-        # A gateway that episodes share is wherever its address is.
+        # A host program that calls a shared gateway need not run on the environment's worker.
         beside = not (self.options.host and self.options.address)
         self.traits = AgentTraits(external=True, beside_environment=beside)
 
@@ -198,7 +198,7 @@ class _Program:
             return {}, None
         members = []
         with suppress(SandboxGone, Wrecked, tarfile.TarError):
-            # Behind the fence, this only collects.
+            # `stop` has fenced the sandbox, so this starts nothing and only collects the output.
             result = await commands.run_once(self._box, self._command({}))
             members.append(archives.entry("agent/output.txt", result.output.encode()))
             script = f"tar -C {shlex.quote(self._logs)} -cf - ."

@@ -1,4 +1,4 @@
-"""The seam between steps and an agent that owns its loop."""
+"""The interface between an episode's steps and an external agent, which runs its own loop."""
 
 import socket
 from abc import abstractmethod
@@ -44,7 +44,7 @@ class Exit:
     failed: bool = False
     killed: bool = False
     fault: Fault | None = None
-    """What its failure is, if the gateway was not the cause and nor was the agent's own choice."""
+    """The failure counts as this fault, unless the gateway or the agent's own choice caused it."""
     status: int | None = None
     response: Json | None = None
     """The agent may give its own account of all that it did, which the verifier then gets."""
@@ -52,24 +52,24 @@ class Exit:
 
 
 class AgentProcess(Protocol):
-    """Made anew for each step. Methods raise `Fault`."""
+    """A handle on an external agent. Each step makes a new one. Its methods raise `Fault`."""
 
     async def socket(self) -> socket.socket:
-        """A new one, whose loopback is the agent's."""
+        """Give a new socket whose loopback address is the same as the agent's."""
 
     async def open(self, access: Access) -> Started:
-        """Make all ready for the agent to run."""
+        """Prepare everything that the agent needs to run."""
 
     async def reattach(self) -> None:
-        """In a worker that did not open it. Raises `agent_lost` unless its turn can go on."""
+        """Take the agent over from another worker. Raise `agent_lost` if it cannot continue."""
 
     async def run(self, access: Access) -> Exit:
-        """Begin its turn unless it has begun, and wait for the end."""
+        """Start the agent unless it has already started, and wait for it to end."""
 
     async def stop(self, *, services: bool) -> None: ...
 
     async def collect_logs(self) -> tuple[Json, bytes | None]:
-        """Once it has stopped, give more fields for the row and an archive of logs."""
+        """Give extra fields for the row and an archive of logs, once the agent has stopped."""
 
 
 class ExternalAgent(AgentPlugin):
@@ -81,7 +81,7 @@ class ExternalAgent(AgentPlugin):
 
         @property
         def address(self) -> str | None:
-            """Where the gateway listens, if all episodes share one."""
+            """Give the address at which the gateway listens, if all episodes share one."""
             return self.gateway
 
         @model_validator(mode="after")
@@ -108,7 +108,7 @@ class ExternalAgent(AgentPlugin):
 
 
 def request_for(session: Session) -> Json:
-    """The task as the agent may see it, with none of the verifier's fields."""
+    """Give the task as the agent may see it, with none of the verifier's fields."""
     row = session.row
     params = params_of(row) | {"input": [*prompt_of(row), *session.observation]}
     if not session.observation:

@@ -18,7 +18,7 @@ STEPWISE_TURNS = 10
 
 
 class SimpleAgent(StepAgent):
-    """Its state is the last turn that held a valid tool call."""
+    """The default agent. Its state is the number of the last turn with a valid tool call."""
 
     class Options(plugins.Options):
         max_invalid_turns: Count | None = 10
@@ -36,7 +36,7 @@ class SimpleAgent(StepAgent):
     def request(self, row: Json, episode: EpisodeState) -> Json:
         request = super().request(row, episode)
         choice = (extra_body(self.recipe.model, request) | request).get("tool_choice")
-        # This loop ends on a reply with no call, which a call that is always forced rules out.
+        # The loop ends on a reply with no tool call, so only the first turn may force a call.
         if episode.transcript.turns and not episode.environment.stepwise and forces_a_call(choice):
             request["tool_choice"] = "auto"
         return request

@@ -40,7 +40,7 @@ async def connect(
 
 
 class Client:
-    """Comes from `perdure.connect()`.
+    """The client that `perdure.connect()` gives.
 
     A recipe is a file's path, a shipped recipe's name, or a mapping with the same keys. A call
     with an `id` that was used before joins that work, and is refused if its input differs.
@@ -82,7 +82,7 @@ class Client:
         """
         run = Run(self._runtime, new_id() if id is None else id)
         runtime, given = self._runtime, dict(model or {})
-        # As with the flags: the parent's own sampling must not beat what is asked for here.
+        # As with the flags, the sampling given here overrides the parent's own.
         given |= {"override": given.pop("sampling")} if "sampling" in given else {}
         given |= (
             {"url": url}
@@ -97,7 +97,7 @@ class Client:
         return run
 
     async def attach(self, id: str) -> "Run":
-        """The run with this id, whoever started it."""
+        """Give the run with this id, whoever started it."""
         await self._runtime.journal.find(id)
         return Run(self._runtime, id)
 
@@ -115,7 +115,7 @@ class Run:
             yield await self._runtime.outcome(state.plan, result)
 
     async def groups(self) -> AsyncIterator[list[Outcome]]:
-        """Each task's repeats, in their order, as soon as the last of them has ended."""
+        """Yield each task's repeats, in their order, as soon as the last of them has ended."""
         state = await self._runtime.journal.run(self.id)
         tasks = defaultdict[int, dict[int, Result]](dict)
         async for result in self._results(state):
@@ -125,17 +125,17 @@ class Run:
                 yield [await self._runtime.outcome(state.plan, group[n]) for n in sorted(group)]
 
     async def summary(self) -> Json:
-        """Counts, both mean rewards with their intervals, pass@k and tokens, so far."""
+        """Give the counts, both mean rewards with their intervals, pass@k and tokens so far."""
         return summary(await self._runtime.journal.run(self.id))
 
     async def image(self, image_url: str) -> Image:
-        """A screenshot, which a transcript holds as `images/DIGEST.png`."""
+        """Load a screenshot, which a transcript refers to as `images/DIGEST.png`."""
         if not images.REFERENCE.fullmatch(image_url):
             raise BadInput(f"{shorten(image_url, 80)!r} is not of the form images/DIGEST.png.")
         return await images.load(self._runtime.journal.files(self.id), image_url)
 
     async def retry(self) -> None:
-        """Send each failed episode on from the step that failed."""
+        """Continue each failed episode from the step that failed."""
         await self._command("retry")
 
     async def cancel(self) -> None:
@@ -148,7 +148,7 @@ class Run:
             await drain((await self._runtime.connection()).client, self._runtime.journal, state)
 
     async def unpause(self, policy_version: Version | None = None) -> None:
-        """Each model call from now on records this version. By default, the last one holds."""
+        """Continue the run. Model calls record `policy_version`, by default the last one."""
         if not isinstance(policy_version, int | str | None):
             raise BadInput(f"The policy version is {policy_version!r}. Give an int or a str.")
         await self._command("unpause", policy_version)

@@ -20,7 +20,7 @@ Part: TypeAlias = Literal["model", "workers", "temporal"]
 _RECENT = 75
 """An idle worker asks for work every minute, and Temporal remembers dead ones for five."""
 _SLOW = 0.1
-"""Seconds for Temporal to answer a simple question. At ease it takes a few milliseconds."""
+"""Temporal is slow if a simple request takes this many seconds. It usually takes milliseconds."""
 _ACTIVITIES = TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY
 _WORKFLOWS = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 
@@ -29,7 +29,7 @@ _WORKFLOWS = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW
 class QueueLoad:
     name: str
     backlog: int
-    """Tasks of every run that wait for a worker."""
+    """This many Temporal tasks, from all runs, are waiting for a worker."""
     oldest: float
     workers: list[str]
 
@@ -81,7 +81,7 @@ async def latency(temporal: Client, queues: Queues) -> float:
 def limit(
     episodes: list[InFlight], steps: QueueLoad, model: QueueLoad, latency: float
 ) -> Limit | None:
-    """The limit is where most episodes are: at the model, at a worker, or in Temporal's hands."""
+    """Find the bottleneck: where most episodes are, at the model, a worker or Temporal."""
 
     def place(episode: InFlight) -> tuple[Part, bool]:
         queue = model if episode.step == "model" else steps
@@ -90,7 +90,7 @@ def limit(
             return "temporal", False
         return "model" if queue is model else "workers", queued
 
-    # One that waits to try again is held up by a fault, which more capacity would not cure.
+    # An episode that waits to try again is held up by a fault, which more capacity would not cure.
     moving = [episode for episode in episodes if episode.started or not episode.last_error]
     if not (places := Counter(map(place, moving))):
         return None

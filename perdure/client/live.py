@@ -18,7 +18,7 @@ from perdure.workers.location import Location
 
 
 async def ask_temporal(location: Location, state: RunState, left: int) -> Json:
-    """`left` is the number of episodes that have yet to end."""
+    """Give the run's live status. `left` is the number of episodes that have yet to end."""
     ports = Embedded(location.home).running()
     if not (address := location.address or (ports and ports.address)):
         return {"waiting_for": {"Temporal, which is starting": left}}

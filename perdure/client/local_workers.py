@@ -127,7 +127,7 @@ class LocalWorkers:
 
 
 def _load_plugins(plan: Plan) -> None:
-    """A self-contained run is the user's own, so the code that it names may be imported."""
+    """Import the plug-ins that the run names, which is safe as the run is the user's own."""
     for key, section in plan.recipe.plugin_sections():
         # A run that is only graded again has no use for its agent or its model's API.
         if key in plan.recipe.digests and (plan.needs_model or key not in ("agent", "model")):

@@ -22,7 +22,7 @@ _STARTED = (
 
 
 async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
-    """An attempt that starts from now on finds the gate closed, so only the present ones count."""
+    """Wait for the model calls now in flight. Later attempts find the run paused."""
     asking = asyncio.Semaphore(16)
 
     async def at_work(workflow: str) -> set[tuple[str, str, int]]:

@@ -38,7 +38,7 @@ def first_plan(run: str, draft: Draft, queues: Queues) -> Plan:
 
 
 async def next_plan(journal: Journal, run: RunState, draft: Draft, *, amending: bool) -> Plan:
-    """The run's plan as the draft changes it. Raises BadInput if that mixes two experiments."""
+    """Give the plan as the draft changes it. Raise BadInput if that mixes two experiments."""
     old = run.plan
     if draft.origin != old.origin:
         was_from, now_from = (
@@ -68,13 +68,13 @@ async def next_plan(journal: Journal, run: RunState, draft: Draft, *, amending: 
 
 
 async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | None) -> bool:
-    """False if somebody else stored that revision first."""
+    """Store the plan and its tasks. Give False if somebody else stored that revision first."""
     if plan is old:
         return True
     stored = {ref.digest for ref in old.pages} if old else set()
     await check_store(journal.store)
     try:
-        # Pages first: a kill in between leaves spare pages, never a plan without its tasks.
+        # Pages go first, so a kill in between leaves spare pages, never a plan without tasks.
         if draft.snapshot and not stored.issuperset(ref.digest for ref in plan.pages):
             for data in draft.snapshot.files():
                 await journal.files(plan.run).put(data)
@@ -87,7 +87,7 @@ async def store_plan(journal: Journal, plan: Plan, draft: Draft, old: Plan | Non
 
 
 def amendments(old: Plan, draft: Draft) -> list[str]:
-    """The changes that only a retry accepts."""
+    """List the draft's changes that only `perdure retry` accepts."""
     limits = [key for key in differences(old.recipe, draft.recipe) if key.startswith("limits.")]
     code = [f"the {section.SEAM.noun}'s code" for section in changed_code(old.recipe, draft.recipe)]
     return limits + code
@@ -96,7 +96,7 @@ def amendments(old: Plan, draft: Draft) -> list[str]:
 def _check_same_recipe(run: RunState, recipe: Recipe, amending: bool) -> None:
     for key, (before, after) in differences(run.plan.recipe, recipe).items():
         raised = key.startswith("limits.") and before and (after is None or after > before)
-        # A wrong model name or request field can be mended while there is no sample to mix with.
+        # A wrong model name or request field can be fixed while there is no sample to mix with.
         unsampled = key.startswith("model.") and key != "model.pool" and run.never_answered
         # One mean must not mix two of a task's rewards.
         unscored = key == "environment.reward_key" and all(r.failure for r in run.results.values())
@@ -109,7 +109,7 @@ def _check_same_recipe(run: RunState, recipe: Recipe, amending: bool) -> None:
 
 
 def changed_code(old: Recipe, new: Recipe) -> list[PluginSection]:
-    """List the plug-ins of the user's whose code is no longer what it was."""
+    """List the user's plug-ins whose code has changed."""
     sections = dict(old.plugin_sections())
     return [sections[key] for key, digest in old.digests.items() if new.digests.get(key) != digest]
 
@@ -134,7 +134,7 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 
 def _essence(recipe: Recipe, loaded: Recipe) -> Json:
-    """`loaded` is a recipe whose plug-ins this process has, and which says what may change."""
+    """Give the keys that shape results. The plug-ins of `loaded` say which keys may change."""
     leaves, free = flatten(recipe.model_dump()), tuple(f"{key}." for key in _may_change(loaded))
     for key, section in recipe.plugin_sections():
         leaves[f"{key}.{section.KEY}"] = short_name(section.plugin_name)

@@ -98,7 +98,7 @@ class Runtime:
                 return state
 
     async def serve(self, state: RunState) -> Client:
-        """Temporal, with the run's own workers at work if it has such."""
+        """Give the Temporal client, after starting the run's private workers if it has any."""
         temporal = (await self.connection()).client
         if state.plan.queues.private:
             await self.workers.start(temporal, state.plan, model=not state.winding_down)
@@ -108,7 +108,7 @@ class Runtime:
         return temporal
 
     async def resume(self, state: RunState) -> None:
-        """Lift a cancellation or a halt, so that whatever is left to do gets done."""
+        """Undo a cancellation or a halt, so that the remaining episodes run."""
         if (state.cancelled and state.pending) or state.resumable():
             await self.journal.command(state, "resume")
 
@@ -129,14 +129,14 @@ class Runtime:
         await wake(await self.serve(state), state.plan)
 
     async def watch(self, state: RunState) -> AsyncIterator[list[Result]]:
-        """Every result of the run, as they come, and an empty list while none does."""
+        """Yield the run's results in batches as they come, and an empty list while none does."""
         seen, checked = 0, -math.inf
         while True:
-            news, seen, over = state.arrivals[seen:], len(state.arrivals), state.over
-            yield [result for result in news if state.stands(result)]
+            arrived, seen, over = state.arrivals[seen:], len(state.arrivals), state.over
+            yield [result for result in arrived if state.stands(result)]
             if over:
                 await retry_io(lambda: self._check_still_there(state.plan.run))
-                await self._let_go(state)
+                await self._stop_own_workers(state)
                 return
             await asyncio.sleep(self.journal.store.poll)
             try:
@@ -168,7 +168,7 @@ class Runtime:
             raise DamagedJournal(f"The records of {id} make no row: {error!r}") from error
 
     async def _check_still_there(self, run: str) -> None:
-        """Workers go on from their caches, so nothing else would show that the journal has gone."""
+        """Raise if the run has been deleted. Workers go on from caches, and would not notice."""
         if await self.journal.store.get(f"{run}/plans/000000") is None:
             raise PerdureError(
                 f"Run {run} has been deleted from the journal at {self.journal.store.url}, so it "
@@ -176,7 +176,7 @@ class Runtime:
             )
 
     async def _check_reach(self, state: RunState, draft: Draft, amending: bool) -> None:
-        """Before a plan is stored, so that a wrong address changes nothing."""
+        """Check the servers before a plan is stored, so that a wrong address changes nothing."""
         plan, failures = state.plan, [result.failure for result in state.results.values()]
         retried = {failure.step for failure in failures if failure and amending}
         unfinished = state.running or state.requeued or state.pending or state.resumable()
@@ -184,13 +184,13 @@ class Runtime:
             if unfinished or retried:
                 await self.connection()
             return
-        # A mended verifier needs no model.
+        # Retrying only the verifier needs no model.
         if plan.needs_model and plan.recipe.model.url and (unfinished or retried - {"verify"}):
             await self.workers.reach(plan.recipe.model.url, plan.recipe.model)
         if unfinished or retried:
             await self.workers.reach_environment(draft)
 
-    async def _let_go(self, state: RunState) -> None:
+    async def _stop_own_workers(self, state: RunState) -> None:
         """Keep the run's own workers just long enough for its workflow to close."""
         plan = state.plan
         its_own = plan.queues == queues.private(plan.run, plan.recipe.model.pool)

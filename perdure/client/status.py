@@ -18,7 +18,7 @@ from perdure.journal.files import Files
 from perdure.journal.run import RunState
 
 MOST, _OLDEST = 500, 20
-"""Episodes are asked about one at a time, so only so many are: the oldest, and some of all."""
+"""Each episode costs a request, so only about this many are sampled, along with the oldest."""
 _QUEUED_LONG = 3
 _OUTAGES = (
     FaultKind.MODEL_DOWN,
@@ -34,17 +34,17 @@ class InFlight:
     episode_id: str
     step: str | None
     age: float
-    """Seconds since the step was first scheduled."""
+    """The step was first scheduled this many seconds ago."""
     attempt: int = 0
     last_error: str | None = None
     waiting_for: str | None = None
     started: bool = False
-    """Whether a worker has it in hand."""
+    """Whether a worker has started the step."""
     worker: str | None = None
 
 
 async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
-    """The longest in their step come first."""
+    """Describe the running episodes. Those that have been longest in their step come first."""
     gate = asyncio.Semaphore(16)
 
     async def ask(id: EpisodeId, round: int) -> InFlight | None:
@@ -60,7 +60,7 @@ async def in_flight(temporal: Client, state: RunState) -> list[InFlight]:
 
 
 async def explained(files: Files, episodes: list[InFlight]) -> list[InFlight]:
-    """With the causes that Temporal only points to, from the run's files."""
+    """Fill in the causes that Temporal only points to, from the run's files."""
     texts = {text for e in episodes for text in (e.last_error, e.waiting_for) if text}
     whole: dict[str | None, str] = {text: await spelt_out(files, text) for text in texts}
     return [
@@ -70,13 +70,13 @@ async def explained(files: Files, episodes: list[InFlight]) -> list[InFlight]:
 
 
 async def dispatcher_trouble(temporal: Client, state: RunState) -> str | None:
-    """What the run's dispatcher keeps failing on, if anything."""
+    """Describe the error that the run's dispatcher keeps failing with, if there is one."""
     attempts: list[PendingActivityInfo] = []
     with unless_gone():
         described = await temporal.get_workflow_handle(state.plan.run).describe()
         attempts += described.raw_description.pending_activities
     for pending in attempts:
-        # One that is at work has a heartbeat, whatever happened to the attempt before.
+        # A working dispatcher has a heartbeat, whatever happened to the attempt before.
         beating = pending.last_heartbeat_time.seconds > pending.last_attempt_complete_time.seconds
         if (
             pending.last_failure.application_failure_info.type
@@ -88,7 +88,7 @@ async def dispatcher_trouble(temporal: Client, state: RunState) -> str | None:
 
 
 def waits_for(state: RunState, episodes: list[InFlight]) -> dict[str, int]:
-    """What the run is waiting for, with the number of episodes that each thing holds up."""
+    """Give each thing that the run is waiting for, with the number of episodes it holds up."""
     reasons = [episode.waiting_for for episode in episodes if episode.waiting_for]
     if state.paused:
         return {"`perdure unpause`": len(state.running)}
@@ -133,7 +133,7 @@ async def _describe(
 
 
 async def _first_scheduled(handle: WorkflowHandle[Any, Any], pending: PendingActivityInfo) -> float:
-    """A retry moves the time that `describe` gives, so then it is looked up in the history."""
+    """Give the time when the step was first scheduled. After a retry, only the history has it."""
     when = pending.scheduled_time
     if pending.attempt > 1:
         async for event in handle.fetch_history_events():

@@ -8,32 +8,32 @@ from contextlib import suppress
 from perdure.journal.run import FEW, STREAK, Result, never_worked
 
 _PATIENCE = 60
-"""Seconds that a score waits for other episodes to show that its tool can work."""
+"""A score waits this many seconds for other episodes to show that its tool can work."""
 
 
 class TrackRecord:
-    """Of one environment's code and limits, for as long as their caller lives."""
+    """Which tools have worked under one environment's code and limits, while the client lives."""
 
     def __init__(self) -> None:
         self._worked: set[str] = set()
         self._troubled = defaultdict[str, set[int]](set)
         self._playing = 0
-        self._news = asyncio.Condition()
+        self._episode_ended = asyncio.Condition()
 
     async def judged(self, task: int, playing: Awaitable[Result]) -> Result:
-        """The result, or a failure if a tool that went wrong in it seems never to work."""
+        """Await the result. Make it a failure if a tool that went wrong seems never to work."""
         self._playing += 1
         try:
             result = await playing
             self._worked.update(result.tools_worked)
-            doubted = [] if result.failure else sorted(result.troubles.keys() - self._worked)
-            for tool in doubted:
+            unproven = [] if result.failure else sorted(result.troubles.keys() - self._worked)
+            for tool in unproven:
                 self._troubled[tool].add(task)
         finally:
             self._playing -= 1
-            async with self._news:
-                self._news.notify_all()
-        for tool in doubted:
+            async with self._episode_ended:
+                self._episode_ended.notify_all()
+        for tool in unproven:
             if await self._is_broken(tool):
                 return never_worked(result, tool)
         return result
@@ -43,6 +43,6 @@ class TrackRecord:
             return tool in self._worked or not self._playing or len(self._troubled[tool]) >= STREAK
 
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE), self._news:
-                await self._news.wait_for(settled)
+            async with asyncio.timeout(_PATIENCE), self._episode_ended:
+                await self._episode_ended.wait_for(settled)
         return tool not in self._worked and len(self._troubled[tool]) >= FEW

@@ -40,7 +40,7 @@ class Draft:
     """With None, the run keeps the tasks and the prompt that it already has."""
     prompt: Prompt | None = None
     pools: dict[str, Pool] = field(default_factory=dict)
-    """The sandbox pools that its tasks use, each under a task's name."""
+    """The run's tasks use these sandbox pools, each listed under one task's name."""
 
     @property
     def needs_model(self) -> bool:
@@ -131,7 +131,7 @@ def _rows(dataset: DatasetFormat, path: Path) -> Iterator[tuple[str, Any]]:
 
 def _row(backend: EnvironmentBackend, keys_in: Callable[[Json], list[str]], given: Any) -> Json:
     row = flat_row(given, needs_prompt=not backend.traits.gives_prompt)
-    # To cut it out would change the task, and so the score.
+    # Cutting the key out would change the task, and so the score.
     if names := keys_in(row):
         raise ValueError(
             f"it holds the value of {names[0]}, and no key is stored or sent to a model. "

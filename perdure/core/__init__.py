@@ -1,1 +1,1 @@
-"""The nouns, errors and small helpers that every other package uses."""
+"""The types, errors and small helpers that every other package uses."""

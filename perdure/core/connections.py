@@ -18,7 +18,7 @@ class Connections:
         self._open: dict[Hashable, Any] = {}
 
     def get(self, make: Callable[[], C], key: Hashable = None) -> C:
-        """Give what `make` made when it, or the `key` if there is one, was first asked for."""
+        """Give the client stored under `key` (by default, `make`), making it on first use."""
         if (key := key or make) not in self._open:
             self._open[key] = make()
         made: C = self._open[key]

@@ -64,7 +64,7 @@ class FaultKind(StrEnum):
 
 
 class PerdureError(Exception):
-    """Something that a person can mend. The message says what, where and how."""
+    """An error that a person can fix. The message says what, where and how."""
 
 
 class BadInput(PerdureError):
@@ -83,9 +83,9 @@ class Fault(PerdureError):
     """A step could not be done, through no choice of the agent's. It is never a reward."""
 
     said = ""
-    """A server's own words, if they are what the fault is."""
+    """This holds the server's own error text, if the fault came from one."""
     logs: bytes | None = None
-    """An archive of files that explain it, to keep with the episode."""
+    """This archive of files explains the fault, and is kept with the episode."""
 
     def __init__(
         self, kind: str, cause: str | None = None, *, retry_after: float | None = None
@@ -97,19 +97,19 @@ class Fault(PerdureError):
 
 
 class Transient(Fault):
-    """Trying again may help, and uses up one of the step's tries."""
+    """Trying again may help, and uses up one of the step's attempts."""
 
 
 class NotSent(Transient):
-    """The environment's session can no longer be vouched for, so nothing was sent to it."""
+    """The environment's session may have lost its state, so nothing was sent to it."""
 
 
 class Exhausted(Fault):
-    """No further try may be made unasked. The episode fails, though a retry may well succeed."""
+    """No automatic attempt is left. The episode fails, though `perdure retry` may succeed."""
 
 
 class Unavailable(Fault):
-    """Something the step needs is away or busy. Waiting for it uses up no try."""
+    """Something that the step needs is down or busy. Waiting for it uses up no attempt."""
 
 
 class Permanent(Fault):
@@ -136,7 +136,7 @@ def invalid_field(invalid: "ValidationError", *inside: str) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or all of them when none is near."""
+    """Give a sentence that offers the nearest of `choices`, or all of them if none is near."""
     known = sorted(choices)
     if near := get_close_matches(word, known, n=1):
         return f"Did you mean {near[0]!r}?"

@@ -51,7 +51,7 @@ def check_can_be_folder(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """For a file with one writer: readers see the old content or all of the new."""
+    """Replace a file that has one writer, so that readers see the old content or all the new."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         with draft.open("wb") as file:

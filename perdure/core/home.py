@@ -9,7 +9,7 @@ _OF_TEMPORAL = re.compile(r"\..*|state\.db.*|ports\.json|server\.log|\w+\.lock")
 
 
 def make_home(home: Path) -> None:
-    """A home that is also a folder of the user's stays as it is, and only our parts are closed."""
+    """Make the home private. If the user keeps files in it too, close only Perdure's parts."""
     home = home.resolve()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     theirs = Path.cwd().is_relative_to(home) or Path.home().resolve().is_relative_to(home)
@@ -20,7 +20,7 @@ def make_home(home: Path) -> None:
 
 
 def keep_private(folder: Path) -> None:
-    """For a folder that is all Perdure's."""
+    """Close a folder to other users and to git. It must hold only Perdure's files."""
     # A mounted volume may belong to somebody else, who has then decided who reads it.
     with suppress(PermissionError):
         folder.chmod(0o700)
@@ -29,7 +29,7 @@ def keep_private(folder: Path) -> None:
 
 
 def _is_our_part(folder: Path) -> bool:
-    """A project may have a `temporal` or a `journal` of its own."""
+    """Say whether Perdure made the folder. A project may have its own `temporal` or `journal`."""
     if not folder.is_dir() or folder.is_symlink():
         return False
     if folder.name == "temporal":

@@ -23,7 +23,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def read_object(request: web.Request, most: int) -> Json:
-    """Raises ValueError, or aiohttp's HTTPRequestEntityTooLarge."""
+    """Read the body as a JSON object. Raises ValueError or aiohttp's HTTPRequestEntityTooLarge."""
     if (request.content_length or 0) > most:
         raise web.HTTPRequestEntityTooLarge(most, request.content_length or 0)
     try:

@@ -36,7 +36,7 @@ def import_user_code(source: str) -> ModuleType:
 
 @cache
 def digest_of(kind: Any) -> str:
-    """Of the file that defines the class, as it was when the class was loaded or first used."""
+    """Give the digest of the class's file, as it was when the class was loaded or first used."""
     path = Path(getattr(sys.modules[kind.__module__], "__file__", None) or "")
     if source := _sources.get(kind.__module__) or (path.is_file() and path.read_bytes()):
         return _hash(source)
@@ -51,7 +51,7 @@ def _hash(source: bytes) -> str:
 
 def _import_file(path: Path) -> ModuleType:
     source = path.read_bytes()
-    # Named for its content too, so that a program which outlives an edit loads the new code.
+    # The name depends on the content too, so a program that outlives an edit loads the new code.
     name = f"perdure_user_{_hash(bytes(path) + source)}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
@@ -65,7 +65,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _check_neighbours(folder: Path) -> None:
-    """A process has one module of each name, so one project could get another's `utils`."""
+    """Raise BadInput if another project has loaded a module with the name of one in `folder`."""
     others = _folders - {folder}
     for ours in folder.iterdir() if others else ():
         if ours.suffix == ".py" or (ours / "__init__.py").exists():

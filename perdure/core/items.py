@@ -3,7 +3,7 @@
 from typing import Any
 
 ECHO = "_echo"
-"""On the last item of a reply that is being sent back: fields for that reply's message."""
+"""When a reply is sent back, this key on its last item holds extra fields for its message."""
 
 
 def user_message(content: str | list[dict[str, Any]]) -> dict[str, Any]:
@@ -11,9 +11,9 @@ def user_message(content: str | list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def assistant_message(id: str, text: str) -> dict[str, Any]:
-    said = {"id": id, "role": "assistant", "status": "completed"}
+    fields = {"id": id, "role": "assistant", "status": "completed"}
     content = [{"type": "output_text", "text": text, "annotations": []}]
-    return {"type": "message", **said, "content": content}
+    return {"type": "message", **fields, "content": content}
 
 
 def type_of(item: dict[str, Any]) -> str:
@@ -22,7 +22,7 @@ def type_of(item: dict[str, Any]) -> str:
 
 
 def text_of(content: Any) -> str:
-    """The words in a string or a list of content parts."""
+    """Give the text of a string or of a list of content parts."""
     if isinstance(content, list):
         return "".join(part.get("text") or part.get("refusal") or "" for part in content)
     return content or ""
@@ -37,7 +37,7 @@ def by_model(item: dict[str, Any]) -> bool:
 
 
 def tool_fields(params: dict[str, Any], tools: tuple[dict[str, Any], ...]) -> dict[str, Any]:
-    """What a response repeats of its request. Gym refuses one without them."""
+    """Give the fields that a response repeats from its request, which Gym requires."""
     return {
         "parallel_tool_calls": params.get("parallel_tool_calls", True),
         "tool_choice": params.get("tool_choice", "auto"),

@@ -48,24 +48,24 @@ _URL_PASSWORD = re.compile(r"://[^\s:/@]*:([^\s/@]+)@")
 _WITHHELD = "$keys"
 
 _named = dict.fromkeys(_OURS, True)
-"""The variables that count whatever they are called, and whether each is meant for a key."""
+"""These variables are checked whatever their names. True means that one is meant for a key."""
 
 
 def watch(names: Iterable[str], *, surely: bool) -> None:
-    """Count these variables from now on. Unless `surely`, one may hold a mere setting."""
+    """Check these variables for keys from now on. Unless `surely`, one may hold a mere setting."""
     for name in names:
         _named[name] = surely or _named.get(name, False)
 
 
 @lru_cache(maxsize=16384)
 def marks_a_secret(name: str) -> bool:
-    """For the name of a variable, a header or a field."""
+    """Say whether the name of a variable, a header or a field suggests a secret."""
     words = " ".join(_WORD.findall(name)).lower()
     return bool(_SECRET.search(words)) and not _NO_SECRET.search(words)
 
 
 def is_placeholder(value: str) -> bool:
-    """Whether it is what people give to a server that checks no key, or else a switch."""
+    """Say whether the value is a dummy, for a server that checks no key, or an on/off switch."""
     if len(value) < 4 or value == "sk-1234":
         return True
     words = " ".join(re.findall("[a-z]+", value.lower()))
@@ -87,13 +87,13 @@ def is_key(value: str, *, surely: bool = False) -> bool:
 
 @lru_cache(maxsize=4096)
 def holds_a_credential(text: str) -> bool:
-    """Whatever it is called: it has a key in a provider's own form, or a URL with a password."""
+    """Say whether the text has a key in a provider's own form, or a URL with a password."""
     issued = any(not is_placeholder(key) for key in _ISSUED.findall(text))
     return issued or any("${" not in word and is_key(word) for word in _URL_PASSWORD.findall(text))
 
 
 def known() -> list[tuple[str, str, int]]:
-    """Each spelling of each key, with its variable and its number. The longest come first."""
+    """List each spelling of each key, with its variable and its number, longest first."""
     values = (
         (name, value.strip())
         for name, value in dict(os.environ).items()
@@ -109,7 +109,7 @@ def known() -> list[tuple[str, str, int]]:
 
 
 def finder() -> Callable[[Any], list[str]]:
-    """`found_in` for many values: it reads the variables only once."""
+    """Give a function like `found_in` that reads the variables only once, for many values."""
     keys = [(json.dumps(key)[1:-1], name) for key, name, _ in known()]
 
     def find(value: Any) -> list[str]:
@@ -120,47 +120,47 @@ def finder() -> Callable[[Any], list[str]]:
 
 
 def found_in(value: Any) -> list[str]:
-    """The variables whose keys it holds. It may hold dataclasses and pydantic models."""
+    """List the variables whose keys are in the value. Dataclasses and models are searched too."""
     return finder()(value)
 
 
 def cut(value: Any) -> Any:
-    """Text or a JSON value, with [key] in place of each key."""
+    """Give the text or JSON value with [key] in place of each key."""
     if not (isinstance(value, str) or found_in(value)):
         return value
     return _each_text(value, partial(_replaced, [(key, CUT) for key, _, _ in known()]))
 
 
 def withheld(state: dict[str, Any]) -> dict[str, Any]:
-    """For state that a later step needs whole: a mark that names the variable stands for each key.
+    """Replace each key with a marker that names its variable, so a later step can restore it.
 
-    The marks are listed beside the state, so no text that a model wrote into it is taken for one.
+    The markers are listed beside the state, so no text that a model wrote is taken for one.
     """
     if not found_in(state):
         return state
-    text, marks, pairs = json.dumps(state), {}, []
+    text, markers, pairs = json.dumps(state), {}, []
     for key, name, number in known():
         if json.dumps(key)[1:-1] in text:
-            mark = f"[key {name} {number}]"
-            while mark in text:
-                mark += "'"
-            marks[mark] = [name, number]
-            pairs.append((key, mark))
-    return {**_each_text(state, partial(_replaced, pairs)), _WITHHELD: marks}
+            marker = f"[key {name} {number}]"
+            while marker in text:
+                marker += "'"
+            markers[marker] = [name, number]
+            pairs.append((key, marker))
+    return {**_each_text(state, partial(_replaced, pairs)), _WITHHELD: markers}
 
 
 def restored(state: dict[str, Any], variable: Callable[[str], str]) -> dict[str, Any]:
     """Undo `withheld`, with the keys as `variable` gives them now."""
-    if not isinstance(marks := state.get(_WITHHELD), dict):
+    if not isinstance(markers := state.get(_WITHHELD), dict):
         return state
-    pairs = [(mark, _spellings(variable(name))[number]) for mark, (name, number) in marks.items()]
+    pairs = [(marker, _spellings(variable(name))[n]) for marker, (name, n) in markers.items()]
     rest = {field: value for field, value in state.items() if field != _WITHHELD}
     return dict(_each_text(rest, partial(_replaced, pairs)))
 
 
 @lru_cache(maxsize=1024)
 def _spellings(key: str) -> tuple[str, ...]:
-    """As it is, inside JSON of either habit, and inside a URL."""
+    """Spell the key as it is, inside JSON with or without escaped slashes, and inside a URL."""
     escaped = json.dumps(key)[1:-1]
     return key, escaped, escaped.replace("/", "\\/"), quote(os.fsencode(key), safe="")
 

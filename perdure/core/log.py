@@ -12,7 +12,7 @@ _said: TTLCache[str, bool] = TTLCache(100, ttl=10)
 
 
 def said_lately(topic: str) -> bool:
-    """An outage holds up every episode alike, so it is logged once in a while, not for each."""
+    """Say whether the topic came up lately, so that an outage is not logged for each episode."""
     lately = topic in _said
     _said.setdefault(topic, True)
     return lately

@@ -25,11 +25,11 @@ class Options(Value):
 
 
 class Plugin(ABC):
-    """The base of each seam. A subclass lists its recipe keys in a nested class `Options`."""
+    """The base of all plug-ins. A subclass lists its recipe keys in a nested class `Options`."""
 
     Options: ClassVar[type[Any]] = Options
     options: Any
-    """The recipe's values for those keys."""
+    """This holds the recipe's values for those keys."""
 
 
 def returned(value: object, kind: type[T], method: str) -> T:

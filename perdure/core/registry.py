@@ -1,4 +1,4 @@
-"""Finding the class that a recipe names, for each of the five seams.
+"""Finding the class that a recipe names, for each of the five kinds of plug-in.
 
 A name is a shipped name, an entry point, `file.py:Class` or `module:Class`. A client imports
 whatever its own recipe names. A shared worker imports no path that a stored run names: it runs
@@ -30,12 +30,12 @@ class Seam:
 
     noun: str
     group: str
-    """The group of entry points in which an installed package lists its own."""
+    """An installed package lists its plug-ins in this group of entry points."""
     bases: Mapping[str, str]
-    """Each base class that a user may extend, by its public name."""
+    """A user may extend these base classes, which are listed by their public names."""
     shipped: Mapping[str, str]
     adapter: str | None = None
-    """The plug-in that runs a class of the user's which is not a `Plugin` itself."""
+    """This plug-in runs a user's class that is not a `Plugin` itself."""
     _trusted: dict[tuple[str, str | None], type[Any]] = field(default_factory=dict)
 
     def load(self, name: str) -> Loaded:

@@ -7,21 +7,21 @@ from perdure.core.types import Json, Value, Version
 
 
 class Reply(Value):
-    """A model's reply, less its items."""
+    """A model's reply, without its items."""
 
     raw: Json
-    """The body as the server sent it, less the token ids, which are in `tokens`."""
+    """This is the body as the server sent it, without the token ids, which are in `tokens`."""
     details: Json
-    """The same in the Responses API's terms: id, model, status, usage."""
+    """This has the reply's id, model, status and usage, in the Responses API's terms."""
     reasoning_field: str | None = None
-    """Where a Chat Completions server put its reasoning, and so expects it back."""
+    """A Chat Completions server put its reasoning in this field, and expects it back there."""
     echo: Json | None = None
-    """The fields of a Chat Completions message that its items cannot give back as they came."""
+    """These fields of a Chat Completions message cannot be recovered exactly from its items."""
     ending: str | None = None
-    """Why the reply is no finished answer, such as a cut-off, a filter or a refusal."""
+    """This says why the reply is not a finished answer: a cut-off, a filter or a refusal, say."""
     tokens: Tokens | None = None
     policy_version: Version | None = None
 
     def since(self, sequence: tuple[int, ...]) -> Self:
-        """Less the token ids that the episode already has."""
+        """Give the reply without the token ids that the episode already has."""
         return self.model_copy(update={"tokens": self.tokens and self.tokens.since(sequence)})

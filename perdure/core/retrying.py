@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 async def outwait(work: Callable[[], Awaitable[T]], passing: Callable[[Any], bool]) -> T:
-    """Try each second, for as long as `passing` says of the error that it will pass."""
+    """Retry `work` each second, for as long as `passing` says that its error is temporary."""
 
     async def once() -> T:
         return await work()

@@ -17,15 +17,15 @@ def dumps(value: Any, indent: int | None = None) -> str:
     with suppress(ValueError):
         if not _LONG_NUMBER.search(text := json.dumps(value, indent=indent, allow_nan=False)):
             return text
-    return json.dumps(_mended(value), indent=indent)
+    return json.dumps(_strict(value), indent=indent)
 
 
-def _mended(value: Any, key: object = None) -> Any:
+def _strict(value: Any, key: object = None) -> Any:
     match value:
         case dict():
-            return {name: _mended(inner, name) for name, inner in value.items()}
+            return {name: _strict(inner, name) for name, inner in value.items()}
         case list() | tuple():
-            return [_mended(inner, key) for inner in value]
+            return [_strict(inner, key) for inner in value]
         case float() if value == -math.inf and key in ("generation_log_probs", "logprobs"):
             # A trainer needs a number here, and this one stands for a probability of 0 too.
             return -_LARGEST

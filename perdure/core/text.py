@@ -13,7 +13,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def parse_json(text: str) -> Any:
-    """Like `json.loads`, but what it returns can be stored. Raises ValueError."""
+    """Parse JSON into a value that can be stored, or raise ValueError."""
     _check_brackets(text)
     try:
         return _storable(json.loads(text), text)
@@ -28,7 +28,7 @@ def _check_brackets(source: str) -> None:
 
 
 def _storable(value: Any, source: str) -> Any:
-    """Check the depth of what was parsed from `source`, and mend half characters in it."""
+    """Check the depth of what was parsed from `source`, and replace lone surrogates in it."""
     if source.count("{") + source.count("[") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
@@ -66,7 +66,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def ending_of(text: str, width: int) -> str:
-    """Of a log, whose last lines say the most."""
+    """Keep the end of the text, since the last lines of a log say the most."""
     text = text.strip()
     return text if len(text) <= width else "…" + text[1 - width :]
 
@@ -76,7 +76,7 @@ def one_line(text: str, width: int) -> str:
 
 
 def redact(text: str) -> str:
-    """Servers and tracebacks echo keys."""
+    """Cut any keys out of the text, since servers and tracebacks echo them."""
     return str(keys.cut(text))
 
 

@@ -12,19 +12,19 @@ FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 
 
 class Tokens(Value):
-    """Of one model call."""
+    """The token ids of one model call."""
 
     shared: int = 0
-    """How many of the previous call's prompt and generation ids begin this prompt."""
+    """The prompt begins with this many of the previous call's prompt and generation ids."""
     prompt: tuple[int, ...]
-    """The rest of the prompt."""
+    """These ids are the rest of the prompt."""
     generation: tuple[int, ...]
     log_probs: tuple[float | None, ...] | None = None
     echo: bool = False
-    """Whether they came on the message itself, and so go back to the server with it."""
+    """Whether the ids came on the message itself, and so go back to the server with it."""
 
     def since(self, previous: Sequence[int]) -> Self:
-        """The same tokens, less what the sequence `previous` already holds."""
+        """Give these tokens without the prefix that the prompt shares with `previous`."""
         pairs = enumerate(zip(previous, self.prompt, strict=False))
         shared = next((n for n, (a, b) in pairs if a != b), min(len(previous), len(self.prompt)))
         return self.model_copy(update={"shared": shared, "prompt": self.prompt[shared:]})
@@ -36,7 +36,7 @@ class Tokens(Value):
 def with_tokens(
     items: Sequence[Json], tokens: Sequence[tuple[int, Tokens]], *, sending: bool
 ) -> list[Json]:
-    """The items with NeMo Gym's token fields on the one at each index in `tokens`."""
+    """Give the items, with NeMo Gym's token fields on the one at each index in `tokens`."""
     whole = list(items)
     if not sending or any(call.echo for _, call in tokens):
         for index, fields in _expanded(tokens):

@@ -10,24 +10,24 @@ from perdure.core.types import Value
 
 class EnvironmentTraits(Value):
     state: Literal["records", "worker", "outside"] = "outside"
-    """Where an episode's state lives.
+    """This says where an episode's state lives.
 
     With `records`, the state that each step returns is all there is. With `worker`, only the
     process that seeded the episode can go on with it. With `outside`, the returned state names
     something, such as a sandbox, that lasts until it is closed.
     """
     fixed: str | None = None
-    """If all episodes take turns at one thing that Perdure cannot reset, what that is called."""
+    """If all episodes share one thing that Perdure cannot reset, this is what it is called."""
     gives_prompt: bool = False
     """Whether the seed can supply the prompt, so that rows need none."""
     runs_commands: bool = False
-    """Whether it uses the recipe's sandbox pools, and stops its own calls at `limits.command`."""
+    """Whether the environment uses the sandbox pools, and stops its calls at `limits.command`."""
     lends_sandbox: bool = False
     """Whether an agent's program can run in its sandbox."""
     stores_images: bool = False
     """Whether its transcripts refer to images in the run's files."""
     summarizes: bool = False
-    """Whether it adds figures of its own to a run's summary."""
+    """Whether the environment adds figures of its own to a run's summary."""
 
     @property
     def survives_close(self) -> bool:
@@ -38,9 +38,9 @@ class EnvironmentTraits(Value):
 class AgentTraits(Value):
     calls_model: bool = True
     external: bool = False
-    """Whether it owns its loop, and so reaches the model and the tools through the gateway."""
+    """Whether the agent runs its own loop, and so calls the model and tools through the gateway."""
     beside_environment: bool = False
-    """Whether it has to be opened on the worker that holds the environment."""
+    """Whether the agent has to be opened on the worker that holds the environment."""
     needs_translation: bool = False
     """Whether its Responses requests are to be translated into the recipe's model API."""
 

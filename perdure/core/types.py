@@ -1,4 +1,4 @@
-"""The nouns. Transcripts are lists of Responses API items, kept as plain JSON."""
+"""The basic types. Transcripts are lists of Responses API items, kept as plain JSON."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from perdure.core.items import text_of
 
 Json: TypeAlias = dict[str, Any]
 Version: TypeAlias = int | str
-"""Names a model's weights."""
+"""A version names a model's weights."""
 StepName: TypeAlias = Literal[
     "seed",
     "open_agent",
@@ -25,7 +25,7 @@ StepName: TypeAlias = Literal[
     "close_resources",
     "outcome",
 ]
-"""These are in their order. Each is also the name of its activity."""
+"""The steps are listed in order. Each name is also that of the step's activity."""
 AGENT_STEPS = ("activate", "model", "tool")
 """These steps count against the agent's own time."""
 CLOSING_STEPS: tuple[StepName, ...] = ("close_agent", "close_resources", "outcome")
@@ -70,7 +70,7 @@ class _ReadOnly(Mapping[str, Any]):
         self._fields = fields
 
     def __getitem__(self, key: str) -> Any:
-        # A copy, because repeats of a task and attempts at a step share the original.
+        # The value is copied, because repeats of a task and attempts at a step share the original.
         return deepcopy(self._fields[key])
 
     def __iter__(self) -> Iterator[str]:
@@ -91,7 +91,7 @@ class ToolCall(Value):
     call_id: str
     name: str
     arguments: str
-    """As the model wrote them, which may not be JSON."""
+    """The arguments are as the model wrote them, and may not be JSON."""
 
     @classmethod
     def all_in(cls, items: Iterable[Json]) -> tuple[Self, ...]:
@@ -103,12 +103,12 @@ class Response(_ReadOnly):
 
     @property
     def output(self) -> list[Json]:
-        """Every item after the prompt: reasoning, messages, tool calls and their outputs."""
+        """List every item after the prompt: reasoning, messages, tool calls and their outputs."""
         return list(self["output"])
 
     @property
     def text(self) -> str:
-        """The last thing the model said, or "" if it said nothing."""
+        """Give the last thing that the model said, or "" if it said nothing."""
         said = (text_of(i["content"]) for i in reversed(self._fields["output"]) if _is_answer(i))
         return next((text for text in said if text.strip()), "")
 
@@ -131,13 +131,13 @@ class Image:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A reward, with more to say about it."""
+    """A reward, with optional details."""
 
     reward: float
     mask_sample: bool = False
     """The reward cannot be trusted: keep the row, but leave it out of every metric."""
     info: Json = field(default_factory=dict)
-    """Further fields for the row. The numeric ones get statistics too."""
+    """These fields are added to the row. The numeric ones get statistics too."""
 
 
 class Failure(Value):
@@ -145,10 +145,10 @@ class Failure(Value):
     kind: str
     cause: str
     permanent: bool = False
-    """Whether the same step would fail again unless something is mended."""
+    """Whether the same step would fail again unless something is fixed."""
     retries: int = 0
     logs: str | None = None
-    """The digest of an archive in the run's files."""
+    """This is the digest of an archive of logs in the run's files."""
 
 
 @dataclass(frozen=True)
@@ -158,15 +158,15 @@ class _Ended:
     task: Task = field(repr=False)
     response: Response = field(repr=False)
     row: Json = field(repr=False)
-    """The episode as a line of NeMo Gym's output files."""
+    """This is the episode's line in NeMo Gym's output files."""
 
 
 @dataclass(frozen=True)
 class Scored(_Ended):
-    """The agent had its turn, however that went."""
+    """An episode that ran to its end, however well the agent did."""
 
     reward: float | None
-    """None only when the recipe skips verification."""
+    """The reward is None only when the recipe skips verification."""
     mask_sample: bool
 
 

@@ -1,4 +1,4 @@
-"""A server's address, however it was pasted."""
+"""Checking and normalising a server's address, however it was pasted."""
 
 import re
 from contextlib import suppress
@@ -39,7 +39,7 @@ def check_proxy_url(text: str) -> str:
 
 
 def check_address(text: str) -> str:
-    """As HOST:PORT. Raises ValueError."""
+    """Give the address as HOST:PORT, or raise ValueError."""
     found = re.fullmatch(r"(?:http://)?(?:([\w.-]+|\[[\w:.]+\]):)?(\d{1,5})/?", text.strip())
     if not (found and 0 < int(found[2]) < 2**16):
         raise ValueError(f"{text!r} is not a port, or an address like 127.0.0.1:11100")
@@ -47,13 +47,13 @@ def check_address(text: str) -> str:
 
 
 def possible_bases(url: str) -> list[str]:
-    """Where a model's API may be, likeliest first: people leave `/v1` off, and some have none."""
+    """List where a model's API may be, likeliest first. People omit `/v1`, and some have none."""
     base, query, _ = url.partition("?")
     return [base] if query or re.search(r"/v\d", urlsplit(url).path) else [f"{url}/v1", url]
 
 
 def proxy_for(url: str) -> str | None:
-    """By the usual variables. Unlike httpx, this obeys a range of addresses in `no_proxy`."""
+    """Give the proxy that the variables name. Unlike httpx, obey address ranges in `no_proxy`."""
     parts, proxies = urlsplit(url), getproxies()
     if proxy_bypass(parts.netloc):
         return None
@@ -69,7 +69,7 @@ def proxy_for(url: str) -> str | None:
 
 
 def _base(text: str, routes: str, example: str, about_secrets: str) -> str:
-    """The URL without one of `routes` or a last slash. Raises ValueError."""
+    """Give the URL without a final slash or one of `routes`, or raise ValueError."""
     text = text.strip()
     url = urlsplit(text if "://" in text else f"http://{text}")
     if url.username or url.password or url.query:

@@ -7,7 +7,7 @@ from perdure.core.types import Json
 
 
 def diff(old: Any, new: Any) -> Json | None:
-    """One of {"set": value}, {"append": tail} and {"keys": {key: delta}}; None if nothing moved."""
+    """Give {"set": value}, {"append": tail} or {"keys": {key: delta}}, or None for no change."""
     if isinstance(old, dict) and isinstance(new, dict) and list(new)[: len(old)] == list(old):
         changes = {k: diff(old[k], v) if k in old else {"set": v} for k, v in new.items()}
         changed = {key: change for key, change in changes.items() if change}
@@ -18,7 +18,7 @@ def diff(old: Any, new: Any) -> Json | None:
 
 
 def patched(old: Any, delta: Json | None) -> Any:
-    """Leaves `old` as it was."""
+    """Give `old` with the delta applied, without changing `old` itself."""
     if delta is None:
         return old
     if "keys" in delta:

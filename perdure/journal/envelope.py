@@ -32,7 +32,7 @@ class Sealed(NamedTuple):
 
 
 def seal(value: Value, *, sparse: bool = False) -> Sealed:
-    """A sparse object leaves its defaults out, so those defaults are part of the format."""
+    """Serialise the value. `sparse` omits defaults, which makes them part of the format."""
     body = value.model_dump_json(exclude_defaults=sparse).encode() + b"\n"
     digest = _digest(body)
     return Sealed(json.dumps({"format": FORMAT, "digest": digest}).encode() + b"\n" + body, digest)

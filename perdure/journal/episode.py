@@ -28,7 +28,7 @@ from perdure.journal.transcript import Transcript
 @dataclass(frozen=True)
 class EnvironmentState:
     state: Json = field(default_factory=dict)
-    """The backend needs this to go on: fields, cookies, a sandbox's id."""
+    """The backend needs this to go on, such as fields, cookies or a sandbox's id."""
     stepwise: bool = False
     sticky_queue: str | None = None
     agent_limit: float | None = None
@@ -36,7 +36,7 @@ class EnvironmentState:
     """A tool call may have reached the environment."""
     lost: Lost | None = None
     losses: tuple[str, ...] = ()
-    """These kinds of fault have cost it its state since a tool call last succeeded."""
+    """These kinds of fault have cost the environment its state since a tool call last succeeded."""
     resumes: StepName | None = None
     """The last seed rebuilt the environment for this step."""
     restored: bool = True
@@ -77,20 +77,20 @@ class AgentState:
     logs: str | None = None
     row_fields: Json = field(default_factory=dict)
     external: ExternalSession | None = None
-    """An agent that owns its loop has been opened, and no restart has followed."""
+    """This is set once an external agent has been opened, until a restart."""
     session: int | None = None
-    """It was last opened at this position."""
+    """The external agent was last opened at this position, which numbers its session."""
     queues: tuple[str, ...] = ()
     relayed: dict[int, int] = field(default_factory=dict)
-    """These of its calls are on record, each with the number of items once it was."""
+    """This maps each recorded gateway call to the transcript's length just after it."""
     replayed: int = 0
     invalid_result: int | None = None
-    """This item is the result of its last tool call that could not be run."""
+    """The item at this index is the result of the last tool call that could not be run."""
     exit_status: int | None = None
     response: Json | None = None
 
     def after(self, record: Record, position: int, items: int) -> Self:
-        """`items` is the length of the transcript before the record."""
+        """Apply the record. `items` is the length of the transcript before it."""
         now = self._with_action(record) if isinstance(record, AgentRecord) else self
         match record:
             case AgentOpened(external=ExternalSession()):
@@ -98,7 +98,8 @@ class AgentState:
                 return replace(now, external=record.external, session=position, queues=queues)
             case AgentMoved(call=int(call)):
                 relayed = self.relayed | {call: items + len(record.action.items)}
-                return replace(now, relayed=relayed, replayed=self.replayed + int(record.replayed))
+                replayed = self.replayed + 1 if record.replayed else self.replayed
+                return replace(now, relayed=relayed, replayed=replayed)
             case AgentMoved():
                 queues = record.agent_queues or self.queues
                 return replace(
@@ -135,10 +136,10 @@ class Tally:
     tool_errors: tuple[str, ...] = ()
     tools_worked: tuple[str, ...] = ()
     troubles: dict[str, Trouble] = field(default_factory=dict)
-    """Each tool that has not worked in this episode is listed with its first trouble."""
+    """Each tool that has not worked in this episode is listed with its first error or timeout."""
 
     def after(self, record: Record, tool: str | None) -> Self:
-        """`tool` is the name in the call that was due."""
+        """Apply the record. `tool` is the name in the tool call that was next to run."""
         seconds = 0 if isinstance(record, ClosingRecord | Lost) else record.seconds
         now = replace(
             self,
@@ -173,7 +174,7 @@ class EpisodeState:
     call: int | None = None
     """This is set for the short chain of one call to the gateway, beside the episode's own."""
     position: int = 0
-    """There are so many records, so the next one goes here."""
+    """This is the number of records, and so the position of the next one."""
     digest: str = ""
     size: int = 0
     last: Record | None = None
@@ -202,9 +203,9 @@ class EpisodeState:
 
     @property
     def begun(self) -> bool:
-        """Whether the agent has made a move, or has been set loose to."""
-        said = self.transcript
-        return bool(said.turns or said.calls or said.unread or self.agent.external or self.branch)
+        """Whether the agent has acted, or has been started and so may have."""
+        acted = self.transcript.turns or self.transcript.calls or self.transcript.unread
+        return bool(acted or self.agent.external or self.branch)
 
     @property
     def regraded(self) -> bool:
@@ -239,7 +240,7 @@ class EpisodeState:
         return now
 
     def _reopened(self) -> Self:
-        """A retry goes on from a failure. A score that the run has turned down begins again."""
+        """Reopen for a retry: continue from a failure, or restart if the run rejected the score."""
         if not self.failure:
             return self._restarted()
         return replace(
@@ -252,7 +253,7 @@ class EpisodeState:
         )
 
     def _restarted(self) -> Self:
-        """Nothing is kept but the place in the journal, and the count of what went wrong."""
+        """Clear all but the position in the journal and the tally of what went wrong."""
         was = self.tally
         tally = Tally(
             retries=was.retries,

@@ -1,4 +1,4 @@
-"""A run's bulk, kept as bytes under their digest: task folders, artifacts and logs."""
+"""A run's large files, stored under their digests: task folders, artifacts and logs."""
 
 import asyncio
 import hashlib
@@ -30,7 +30,7 @@ class Files:
         return data
 
     async def remember(self, name: str, data: bytes) -> bytes:
-        """For a step that needs its own result again if it is retried. The first writer wins."""
+        """Store a step's result by name for its later attempts, and give the first one stored."""
         won = await self.store.create(f"{self.run}/names/{name}", (await self.put(data)).encode())
         return data if won else await self.recall(name) or b""
 

@@ -21,7 +21,7 @@ class FolderStore:
         return self._root.is_dir()
 
     async def get(self, key: str) -> bytes | None:
-        """On the event loop: a thread costs ten times as much as the read, which mostly misses."""
+        """Read on the event loop: a thread costs ten times the read, which mostly misses."""
         try:
             with open(f"{self._root}/{key}", "rb", buffering=0) as file:  # noqa: ASYNC230, PTH123
                 data = file.read()

@@ -15,7 +15,7 @@ class Stored(NamedTuple):
     run: str
     size: int
     state: RunState | PerdureError
-    """Or why it cannot be read."""
+    """This is the run's state, or the error that keeps it from being read."""
 
 
 async def stored_runs(store: ManagedStore) -> AsyncIterator[Stored]:
@@ -25,7 +25,7 @@ async def stored_runs(store: ManagedStore) -> AsyncIterator[Stored]:
 
 
 async def delete_run(store: ManagedStore, run: str) -> int:
-    """The bytes that this freed."""
+    """Delete the run, and give the number of bytes that this freed."""
     if not (stored := await _stored(store, check_run_id(run))):
         raise BadInput(f"The journal at {store.url} has no run {run!r}. See `perdure runs`.")
     if isinstance(state := stored.state, NewerFormat):
@@ -48,9 +48,9 @@ async def delete_run(store: ManagedStore, run: str) -> int:
 
 
 async def _stored(store: ManagedStore, name: str) -> Stored | None:
-    """None for a folder that is somebody else's, or that has been emptied."""
-    marks = [await store.get(key) for key in (f"{name}/plans/000000", f"{DELETED}/{name}")]
-    if marks == [None, None] or not (size := await store.size(name)):
+    """Describe the run in a folder. Give None if the folder is not Perdure's, or is empty."""
+    evidence = [await store.get(key) for key in (f"{name}/plans/000000", f"{DELETED}/{name}")]
+    if evidence == [None, None] or not (size := await store.size(name)):
         return None
     try:
         return Stored(name, size, await Journal(store).run(name))

@@ -13,14 +13,14 @@ INLINE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,([A-Za-z0-9+/]*[A-Za
 
 
 def kind_of(data: bytes) -> str | None:
-    """None unless it is a whole PNG or JPEG."""
+    """Give "png" or "jpeg", or None if the data is not a complete image of either kind."""
     if data.startswith(b"\x89PNG\r\n\x1a\n") and b"IEND" in data[-32:]:
         return "png"
     return "jpeg" if data.startswith(b"\xff\xd8\xff") and b"\xff\xd9" in data[-32:] else None
 
 
 async def keep(files: Files, data: bytes) -> Json:
-    """The content part that stands for it."""
+    """Store the image, and give the content part that refers to it."""
     return {"type": "input_image", "image_url": f"images/{await files.put(data)}.{kind_of(data)}"}
 
 
@@ -45,7 +45,7 @@ def references(items: Iterable[Json]) -> Iterator[str]:
 
 
 async def expanded(files: Files, messages: list[Json]) -> list[Json]:
-    """As a model's server needs them."""
+    """Replace each image reference with a data URL, which a model server needs."""
     urls = {url: await as_data_url(files, url) for url in references(messages)}
 
     def whole(part: Json) -> Json:

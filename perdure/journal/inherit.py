@@ -59,7 +59,7 @@ def folded(id: EpisodeId, records: list[Record]) -> EpisodeState:
 
 
 async def inherit(journal: Journal, row: Row, episode: EpisodeState) -> EpisodeState:
-    """Any number of callers write the same records, so it does not matter whose stand."""
+    """Append the row's inherited records. Racing callers write the same ones, so any may win."""
     if row.kept and not episode.branch:
         data = await journal.files(episode.id.run).get(row.kept)
         records = unseal(data, Kept, f"The file {row.kept}")[0].records

@@ -8,14 +8,14 @@ from perdure.recipe.sampling import sampling
 
 
 def input_row(plan: Plan, row: Row, repeat: int) -> Json:
-    """A line of rollouts_materialized_inputs.jsonl."""
+    """Give the episode's line of rollouts_materialized_inputs.jsonl."""
     given = unpadded(row.fields.get(PARAMS) or {})
     resolved = given | sampling(plan.recipe.model, params_of(row.fields))
     return row.fields | {PARAMS: resolved} | indices(plan, row, repeat)
 
 
 def row_for_server(plan: Plan, row: Row, repeat: int) -> Json:
-    """An episode on its own keeps the indices that it came with: a judge may group by them."""
+    """Give the row to send. A lone episode keeps its own indices, as a judge may group by them."""
     sent = input_row(plan, row, repeat)
     return sent if plan.episodes > 1 else row.fields | {PARAMS: sent[PARAMS]}
 

@@ -60,7 +60,7 @@ class Journal:
         self._gates = LRUCache[str, tuple[int, Gate]](4096)
 
     async def plan(self, run: str, revision: int | None = None) -> Plan:
-        """The newest plan. With a `revision` that is new enough, the newest as of a second ago."""
+        """Give the newest plan. One cached in the last second will do if it has `revision`."""
         plan = self._fresh.get(run)
         if plan and revision is not None and plan.revision >= revision:
             return plan
@@ -84,7 +84,7 @@ class Journal:
         return await self.store.get(f"{DELETED}/{run}") is not None
 
     async def plan_of(self, id: EpisodeId) -> Plan:
-        """Raises BadInput if there is no such episode."""
+        """Give the plan of the episode's run. Raise BadInput if there is no such episode."""
         plan = await self.plan(id.run)
         if id.task >= plan.tasks or id.repeat >= plan.recipe.repeats:
             raise BadInput(
@@ -115,7 +115,7 @@ class Journal:
         return (await self.page(plan.run, ref)).rows[task - ref.first]
 
     async def episode(self, id: EpisodeId, call: int | None = None) -> EpisodeState:
-        """The episode up to its newest record. Only records that are not cached are read."""
+        """Give the episode up to its newest record, reading only what is not cached."""
         cached = (self._live.get(id) or self._ended.get(id)) if call is None else None
         episode = cached or EpisodeState(id, call)
         async for record, sealed in self._read_on(_folder(id, call), episode.position, Record):
@@ -125,7 +125,7 @@ class Journal:
         return self._keep(episode)
 
     async def as_judged(self, id: EpisodeId) -> EpisodeState:
-        """The episode, with the failure that its run gave it if its tool has never worked."""
+        """Give the episode, marked as failed if its run found that a tool never worked."""
         episode = await self.episode(id)
         if not (episode.ended and episode.tally.troubles) or episode.failure:
             return episode
@@ -139,7 +139,7 @@ class Journal:
         return await self.store.get(_key(_folder(id, None), position)) is not None
 
     async def append(self, episode: EpisodeState, record: Record) -> EpisodeState:
-        """The episode with `record` added, or with whatever another writer put there first."""
+        """Give the episode with `record` added, or with what another writer put there first."""
         record = record.model_copy(update={"parent": episode.digest})
         sealed = seal(record)
         key = _key(_folder(episode.id, episode.call), episode.position)
@@ -158,14 +158,14 @@ class Journal:
         return await self.refresh(RunState(await self.plan(run)))
 
     async def find(self, run: str) -> RunState:
-        """This is the first thing that a command asks, and so where the store may prove absent."""
+        """Read the run for a command, which gets BadInput if the store cannot be reached."""
         try:
             return await self.run(run)
         except OSError as error:
             raise BadInput(f"The journal at {self.store.url} cannot be read: {error}") from None
 
     async def gate(self, run: str) -> Gate:
-        """As of now. It is closed only while the run is paused."""
+        """Give the run's current gate, which is closed only while the run is paused."""
         if not (gate := (await self._last_gate(run))[1]).closed:
             return gate
         # A gate and the log are two writes, and it is the log that decides.
@@ -194,7 +194,7 @@ class Journal:
     async def command(
         self, state: RunState, command: Command, version: Version | None = None
     ) -> None:
-        """A gate opens before its run goes on, so that no call is made under the old version."""
+        """Log a command. The gate opens first, so that no call is made under the old version."""
         if command in ("unpause", "cancel"):
             await self._set_gate(state.plan.run, False, version)
         while not await self.log(state, Entry(command=command)):

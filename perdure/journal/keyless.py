@@ -1,4 +1,4 @@
-"""A step's record, less any key that a tool, a server or a program has put into it."""
+"""Removing any key that a tool, a server or a program has put into a step's record."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ from perdure.journal.record import Record, Seeded, ToolRan
 
 
 def keyless(record: Record, episode: EpisodeState) -> Record:
-    """`episode` is what the record is about to be added to."""
+    """Give the record without its keys. `episode` is what it is about to be added to."""
     if not keys.found_in(record):
         return record
     fields = json.loads(record.model_dump_json(exclude={"environment"}))
@@ -25,7 +25,7 @@ def keyless(record: Record, episode: EpisodeState) -> Record:
 
 
 def cut_and_logged(value: Any) -> Any:
-    """The log names the variable, in case its value was meant to be seen."""
+    """Cut the keys out, and log their variables in case a value was meant to be seen."""
     if not (names := ",".join(keys.found_in(value))):
         return value
     if not said_lately(f"keys {names}"):

@@ -18,7 +18,7 @@ _ORDER = get_args(StepName)
 
 
 def next_step(episode: EpisodeState) -> StepName | None:
-    """Give the step that is due, or None once the episode has a score that is final."""
+    """Give the step to run next, or None once the episode has a final score."""
     match episode.last:
         case Seeded():
             return episode.environment.resumes or ("verify" if episode.regraded else "open_agent")

@@ -14,11 +14,11 @@ from perdure.recipe.schema import Recipe
 class Row(Value):
     fields: Json
     index: int
-    """NeMo Gym's task index, which identical rows share."""
+    """This is NeMo Gym's task index, which identical rows share."""
     copy_number: int = 0
-    """How many earlier rows have the same index."""
+    """This many earlier rows have the same index."""
     kept: str | None = None
-    """The digest of the records with which each of its episodes begins."""
+    """Each episode of this task begins with the records that are stored under this digest."""
 
 
 class Page(Value):
@@ -49,17 +49,17 @@ class Prompt(Value):
 
 
 class Origin(Value):
-    """What a run was made from. It holds copies of all that it needs of that."""
+    """The source of a fork or a rescore. The new run has copies of all that it needs from it."""
 
     parent: str
-    """An episode to fork, or a run to grade again."""
+    """This names the episode to fork, or the run to grade again."""
     turn: int | None = None
     hint: str | None = None
     replay: bool = True
 
 
 class Plan(Value):
-    """A run that grows or is mended gets a new revision, and steps use the newest."""
+    """A run's definition. Growing or amending a run adds a revision, and steps use the newest."""
 
     run: str
     revision: int = 0
@@ -69,12 +69,12 @@ class Plan(Value):
     prompt: Prompt | None = None
     origin: Origin | None = None
     salt: str = ""
-    """Random, so that runs with one id in two journals never take each other's sandboxes."""
+    """This is random, so that runs with one id in two journals never share sandboxes."""
     pages: tuple[PageRef, ...]
     tasks: int
     queues: Queues
     amended: tuple[str, ...] = ()
-    """What a retry has changed since the run began."""
+    """`perdure retry` has changed these things since the run began."""
 
     @property
     def episodes(self) -> int:
@@ -85,12 +85,12 @@ class Plan(Value):
         return needs_model(self.traits, self.origin)
 
     def secret(self, episode: EpisodeId, purpose: str) -> str:
-        """The same in every process that can read the journal, and unknown to any other."""
+        """Derive a secret that only the processes which can read the journal know."""
         about = f"{episode} {purpose}".encode()
         return hmac.new(self.salt.encode(), about, "sha256").hexdigest()[:32]
 
     def token(self, episode: EpisodeId, session: int) -> str:
-        """An agent's, for the gateway. Gym's agents carry it as their rollout's id."""
+        """Give an agent's token for the gateway. Gym's agents carry it as their rollout's id."""
         return f"{episode}.{session}.{self.secret(episode, f'attempt {session}')}"
 
     def rollout_index(self, copy_number: int, repeat: int) -> int:

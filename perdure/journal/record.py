@@ -25,7 +25,7 @@ class AgentAction:
     state: Json | None = None
     """If this is set, it replaces the agent's own state, which Perdure never reads."""
     drop_calls: bool = False
-    """The calls that have yet to run are not to run."""
+    """If this is set, the pending tool calls are dropped."""
     counts: dict[str, int] | None = None
     """If this is set, it replaces the agent's figures, which the row and the metrics show."""
     prompt: tuple[Json, ...] = ()
@@ -39,11 +39,11 @@ class Trouble(Value):
 
     cause: str
     episodes: int
-    """The size of the run at the time. It may grow, and its log must still read the same way."""
+    """The run had this many episodes then. It may grow, and its log must still read the same."""
 
 
 class Difference(Value):
-    """The first thing that a replay gave which is not on record."""
+    """The first point at which a replay differed from the record."""
 
     turn: int
     step: str
@@ -57,7 +57,7 @@ class ExternalSession(Value):
     port: int = 0
     """The gateway listens here, unless the recipe gives it an address."""
     recorded: int = 0
-    """So many replies of the episode's earlier sessions are there to catch up with."""
+    """The episode's earlier sessions recorded this many replies, which this one may reuse."""
     unrecorded_effects: bool = False
     """The agent can change the environment by other ways than tool calls."""
     machine: str | None = None
@@ -68,13 +68,13 @@ class _Record(Value):
     model_config = ConfigDict(extra="forbid")
 
     parent: str = ""
-    """The digest of the record before, so that a chain can never be spliced."""
+    """This is the digest of the previous record, so that a chain can never be spliced."""
     at: float | None = Field(default_factory=time.time)
-    """The Unix time at which the record was made. Format 1 did not store it."""
+    """The record was made at this Unix time. Format 1 did not store it."""
     seconds: float = 0
     retries: int = 0
     crashes: int = 0
-    """So many of the retries followed the loss of a worker."""
+    """This many of the retries followed the loss of a worker."""
 
 
 class AgentRecord(_Record):
@@ -94,7 +94,7 @@ class Seeded(_Record):
     observation: tuple[Json, ...] = ()
     """The seed adds these items to the prompt."""
     tools: tuple[Json, ...] | None = None
-    """Only a seed that begins a transcript has these."""
+    """Only a seed that begins a transcript lists the tools."""
     environment: Json | None = None
     """This is a delta on the environment's state."""
     rebuilt: bool = False
@@ -103,7 +103,7 @@ class Seeded(_Record):
     sticky_queue: str | None = None
     """Only the workers on this queue can go on with the environment."""
     agent_limit: float | None = None
-    """The task itself gives its agent so many seconds."""
+    """The task itself gives its agent this many seconds."""
     difference: Difference | None = None
     left_open: str | None = None
 
@@ -125,9 +125,9 @@ class AgentMoved(AgentRecord):
 
     reply: Reply | None = None
     call: int | None = None
-    """The number of the gateway's call that this tells of."""
+    """This is the number of the gateway call that the record reports."""
     billed: float = 0
-    """This part of `seconds` is that call's. A replay of it is charged the same."""
+    """That call took this part of `seconds`. A replay of the call is charged the same."""
     replayed: bool = False
     """The call was answered with a reply from an earlier session."""
     agent_queues: tuple[str, ...] = ()
@@ -137,7 +137,7 @@ class AgentMoved(AgentRecord):
 
 
 class Received(_Record):
-    """The model's reply is safe, and the agent has yet to read it."""
+    """The model's reply is stored, and the agent has yet to read it."""
 
     step: ClassVar[StepName] = "model"
     kind: Literal["received"] = "received"
@@ -151,7 +151,7 @@ class Replied(AgentRecord):
     kind: Literal["replied"] = "replied"
 
     reply: Reply | None = None
-    """There is none if the request was refused for what the agent wrote, or time ran out."""
+    """This is None if the request was refused for what the agent wrote, or time ran out."""
 
 
 class ToolRan(AgentRecord):
@@ -177,7 +177,7 @@ class AgentClosed(ClosingRecord):
     unverified: bool = False
     """No verify step is to follow."""
     logs: str | None = None
-    """The digest of the agent's logs, in the run's files."""
+    """This is the digest of the agent's logs in the run's files."""
     row_fields: Json = {}
 
 
@@ -221,9 +221,9 @@ class Branched(_Record):
 
     source: str
     turn: int | None = None
-    """A fork kept so many turns. With None, the whole episode is only to be graded again."""
+    """A fork kept this many turns. With None, the whole episode is only to be graded again."""
     reward: float | None = None
-    """The source was given this."""
+    """The source episode got this reward."""
     replay: bool = True
     """This is false if the environment's state came along with the records."""
     environment: Json | None = None
@@ -239,14 +239,14 @@ class Requested(_Record):
     session: int
     digest: str
     api: str
-    """The name of a model API, or `tool`."""
+    """This is the name of a model API, or `tool`."""
     source: int
-    """The reply to this call answers it. That is itself, or a call of an earlier session."""
+    """The reply comes from the call with this number: this one, or one of an earlier session."""
     earlier: int = 0
-    """The session had made so many model calls."""
+    """The session had already made this many model calls."""
     base: int | None = None
     fields: Json | None = None
-    """This is a delta on all but the history."""
+    """This is a delta on all of the request's fields but its history."""
     history_key: str = ""
     kept: int = 0
     more: tuple[Json, ...] | None = None

@@ -9,15 +9,15 @@ from perdure.journal.plan import Plan
 from perdure.journal.record import Trouble
 
 Slot: TypeAlias = tuple[int, int]
-"""An episode's task and repeat."""
+"""A slot is an episode's task and repeat."""
 Command: TypeAlias = Literal["resume", "retry", "pause", "unpause", "cancel"]
 
 _LIKELY_EVERYWHERE = (FaultKind.MODEL_IGNORED_REQUEST, FaultKind.MODEL_FORBIDDEN)
-"""Kinds of failure that are mostly the whole run's, though one task alone can bring them about."""
+"""These kinds of failure usually affect the whole run, though one task alone can cause them."""
 FEW = 3
-"""So many tasks with one of those, and no score between, halt the run."""
+"""The run halts when this many tasks fail in one of those ways, with no score in between."""
 STREAK = 16
-"""So many tasks failing at a server, with no score between, are taken for such a fault too."""
+"""The run also halts when this many tasks fail at a server, with no score in between."""
 _MODEL_FAULTS = (
     FaultKind.MODEL_REFUSED,
     FaultKind.MODEL_REJECTED,
@@ -50,7 +50,7 @@ class Result:
 
 
 class Gate(Value):
-    """What a model call needs to know of the log, so that model workers need not read that."""
+    """A run's pause state and policy version, stored apart so model workers can skip the log."""
 
     closed: bool = False
     policy_version: Version | None = None
@@ -74,21 +74,21 @@ class RunState:
     position: int = 0
     results: dict[Slot, Result] = field(default_factory=dict)
     arrivals: list[Result] = field(default_factory=list)
-    """Every result in the order it came, with the failures that were retried since."""
+    """This lists every result in order of arrival, including failures that were later retried."""
     running: dict[Slot, int] = field(default_factory=dict)
-    """The round of each episode in flight."""
+    """This gives the round of each episode in flight."""
     requeued: dict[Slot, None] = field(default_factory=dict)
     cancelling: set[Slot] = field(default_factory=set)
     streak: list[Result] = field(default_factory=list)
     resumed: set[Slot] = field(default_factory=set)
     tools_worked: set[str] = field(default_factory=set)
     held: dict[Slot, Result] = field(default_factory=dict)
-    """Scores that may be the doing of a broken tool, since it has yet to work in any episode.
+    """These scores may come from a broken tool, since it has yet to work in any episode.
 
-    A score is final, so until that is settled each counts as a failure, and has not arrived.
+    A score is final, so until that is settled each counts as a failure, and is not in `arrivals`.
     """
     unmended: dict[Slot, frozenset[str]] = field(default_factory=dict)
-    """Episodes that were in flight at a retry, each with the tools that had worked until then."""
+    """These episodes were in flight at a retry. Each has the tools that had worked by then."""
     paused: bool = False
     cancelled: bool = False
 
@@ -111,7 +111,7 @@ class RunState:
 
     @property
     def suspect(self) -> Failure | None:
-        """A fault that seems to hit every episode. None start until one in flight disproves it."""
+        """Give a fault that seems to hit all episodes. None start until a score disproves it."""
         failures = [result.failure for result in self.streak if result.failure]
         certain = (
             failure
@@ -145,12 +145,12 @@ class RunState:
         return bool(self.arrivals) and not (self.running or self.held or answered)
 
     def stands(self, result: Result) -> bool:
-        """False for a failure that is being retried."""
+        """Say whether the result is current, which a failure that is being retried is not."""
         waits = result.slot in self.requeued and not self.over
         return self.results.get(result.slot) is result and not waits
 
     def resumable(self) -> list[Slot]:
-        """The failures that only show the run was halted, which resuming tries again."""
+        """List the failures that only show the run was halted, which resuming tries again."""
         refused = [
             s
             for s, r in self.results.items()
@@ -165,7 +165,7 @@ class RunState:
             self.tools_worked.update(result.tools_worked)
             for cleared in [held for held in self.held.values() if not self._unproven(held)]:
                 self._arrive(cleared)
-        # A tool that works now may have been mended, which says nothing for its earlier errors.
+        # A tool that works now may have been fixed, so its earlier errors are still suspect.
         sound = self.unmended.pop(result.slot, None)
         if sound is not None and not result.failure and (stale := result.troubles.keys() - sound):
             self._play_again(result, min(stale))
@@ -176,7 +176,7 @@ class RunState:
             self._arrive(result)
         if result.failure is None:
             self.streak.clear()
-        # Those that have halted the run once do not count, or bad rows would halt every resume.
+        # Episodes that already halted the run do not count, or bad rows would halt every resume.
         elif result.slot not in self.resumed:
             kinds = (FaultKind.MODEL_REFUSED,) if result.round else _SERVER_FAULTS
             in_a_tool = (result.failure.step, result.failure.kind) == (
@@ -202,7 +202,7 @@ class RunState:
         return [result for result in self.held.values() if tool in result.troubles]
 
     def _broken_tool(self, *, at_the_end: bool = False) -> str | None:
-        """One that has failed in a streak's worth of tasks, or in the end in a few."""
+        """Give a tool that never worked and failed in STREAK tasks, or in FEW at the run's end."""
         tools = {tool for result in self.held.values() for tool in result.troubles}
         for tool in sorted(tools - self.tools_worked):
             troubled = self._troubled_by(tool)
@@ -213,7 +213,7 @@ class RunState:
         return None
 
     def _settle(self) -> None:
-        """With none in flight, a broken tool halts the run. At its end, all other scores stand."""
+        """Decide the held scores: a broken tool halts the run, and at its end the rest stand."""
         size = max(t.episodes for result in self.held.values() for t in result.troubles.values())
         at_the_end = len(self.results) >= size and not self.requeued
         while tool := self._broken_tool(at_the_end=at_the_end):

@@ -41,7 +41,7 @@ class S3Store:
 
     @cached_property
     def _bucket(self) -> obstore.store.S3Store:
-        """Made on first use, as it reads all of the system's certificates."""
+        """Make the client on first use, because it reads all of the system's certificates."""
         try:
             return obstore.store.S3Store(
                 self._name,
@@ -51,7 +51,7 @@ class S3Store:
                     "allow_http": self._endpoint.startswith("http://"),
                     "timeout": timedelta(minutes=10),
                 },
-                # Enough for a stale connection. Longer trouble is the step's to wait out.
+                # This covers a stale connection. The step waits out any longer outage.
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
             )
         except BaseError as error:
@@ -111,12 +111,12 @@ class S3Store:
 
 
 def _deadline(size: int) -> float:
-    """A silent server is noticed soon, and a large record still gets through a slow link."""
+    """Give a deadline that soon notices a silent server, yet lets a large record through."""
     return asyncio.get_running_loop().time() + 20 + size / 200_000
 
 
 def _check_credentials(url: str) -> None:
-    """Given none, the library would spend minutes asking a cloud's metadata address for some."""
+    """Raise BadInput without credentials, or obstore asks a cloud metadata address for minutes."""
     given = os.environ.get
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"):
         if not re.fullmatch("[!-~]*", given(name, "")):
@@ -146,7 +146,7 @@ def _endpoint() -> str:
 
 
 def _said(error: Exception) -> str:
-    """The server's own words if it had any, and else the root cause."""
+    """Give the server's own error text if there is any, and else the root cause."""
     text = redact(str(error))
     reply = re.search(r"<Code>(\w+)</Code>\s*<Message>(.*?)\.?</Message>", text, re.DOTALL)
     causes = re.findall(r'message: "([^"\\]+)"', text)

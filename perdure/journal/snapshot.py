@@ -18,7 +18,7 @@ _PAGE_BYTES = 256 * 1024
 
 
 class Snapshot:
-    """The pages wait in a nameless file, so memory does not follow the dataset's size."""
+    """A dataset's pages, kept in a temporary file so that memory does not grow with its size."""
 
     def __init__(self) -> None:
         self.refs: list[PageRef] = []
@@ -45,7 +45,7 @@ class Snapshot:
             yield from map(self._bulk.read, self._sizes.values())
 
     def pages(self) -> Iterator[tuple[Sealed, list[str]]]:
-        """Each page, and where its rows were found."""
+        """Yield each page, with the places where its rows were found."""
         self._spool.seek(0)
         for ref in self.refs:
             places, header, body = (self._spool.readline() for _ in range(3))

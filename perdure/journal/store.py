@@ -19,22 +19,22 @@ class Store(Protocol):
 
     @property
     def poll(self) -> float:
-        """Seconds between looks for news, which on some stores cost money."""
+        """Give the seconds to wait between polls, which cost money on some stores."""
 
     async def get(self, key: str) -> bytes | None: ...
 
     async def create(self, key: str, data: bytes) -> bool:
-        """Store `data` whole and durably unless `key` exists. True if this call stored it."""
+        """Store `data` atomically and durably unless `key` exists. Say whether this call did."""
 
 
 class ManagedStore(Store, Protocol):
-    """One that users keep their runs in."""
+    """A store that users keep their runs in, and so can list and delete from."""
 
     def exists(self) -> bool:
-        """False if it has plainly been moved."""
+        """Give False if the store has plainly been moved."""
 
     async def folders(self) -> list[str]:
-        """Those at the top."""
+        """List the top-level folders."""
 
     async def size(self, folder: str) -> int: ...
 
@@ -57,7 +57,7 @@ def open_store(url: str) -> ManagedStore:
 
 
 async def check_store(store: Store) -> None:
-    """Every promise rests on the first writer winning, and some S3 servers let the last one."""
+    """Raise BadInput unless the store works and lets the first writer win, as not all S3 do."""
     try:
         won = [await store.create(_PROBE, secrets.token_hex().encode()) for _ in range(2)]
     except OSError as error:

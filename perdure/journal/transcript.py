@@ -24,7 +24,7 @@ class Transcript:
     observation: tuple[Json, ...] = ()
     """The seed added these items to the row's prompt."""
     prompt: tuple[Json, ...] = ()
-    """An agent with a prompt of its own put these in place of both."""
+    """An agent with its own prompt put these in place of the row's prompt and `observation`."""
     tools: tuple[Json, ...] | None = None
     """This is None until the episode has been seeded."""
     items: tuple[Json, ...] = ()
@@ -34,7 +34,7 @@ class Transcript:
     pending: tuple[ToolCall, ...] = ()
     unread: Received | None = None
     details: Json = field(default_factory=dict)
-    """The last reply said this beside its items."""
+    """These are the last reply's fields other than its items."""
     usage: Json | None = None
     reasoning_field: str | None = None
     echoes: tuple[tuple[int, Json], ...] = ()

@@ -28,7 +28,7 @@ _REPORT_KEYS = ("counts", "exit_status", "response", "observations")
 
 
 def from_format_1(stored: Json) -> Json:
-    """Only plans, records and a fork's list of records have changed, and each has a telling key."""
+    """Upgrade a plan, a record or a fork's records, each known by a key. Nothing else changed."""
     if "recipe" in stored:
         return _plan(stored)
     if "records" in stored:
@@ -37,7 +37,7 @@ def from_format_1(stored: Json) -> Json:
 
 
 def _record(old: Json) -> Json:
-    """Format 1 had one kind of record, whose other fields were left out."""
+    """Upgrade a record. Format 1 had one kind of record, and left out its unused fields."""
     common = _only(old, "parent", "seconds", "retries", "crashes") | {"at": None}
     match old:
         case {"lost": lost}:
@@ -52,7 +52,7 @@ def _record(old: Json) -> Json:
 
 
 def _step_fields(old: Json) -> Json:
-    """It also kept what the core had to know of an agent among that agent's own state."""
+    """Give a step's own fields. Format 1 mixed Perdure's data on an agent into its state."""
     agent = old.get("agent", {})
     action = _only(old, "items", "calls", "termination", "drop_calls", "prompt", "tools")
     if "agent" in old:
@@ -90,7 +90,7 @@ def _step_fields(old: Json) -> Json:
 
 
 def _plan(plan: Json) -> Json:
-    """Format 1 stored the options of every type, and decided by the type's name what to do."""
+    """Upgrade a plan. Format 1 stored every type's options, and had type names but no traits."""
     recipe = dict(plan["recipe"])
     agent, environment = recipe["agent"], recipe["environment"]
     traits = {"agent": _agent_traits(agent), "environment": _environment_traits(environment)}
@@ -118,7 +118,7 @@ def _agent_traits(agent: Json) -> Json:
 
 
 def _environment_traits(environment: Json) -> Json:
-    """Those of a Python class are not on record. Whoever needs them has the class to ask."""
+    """Give a shipped type's traits. A Python class's were not stored, so callers ask the class."""
     sandboxed: Json = {"gives_prompt": True, "runs_commands": True}
     fixed = "fixed desktop" if environment["url"] else None
     known: dict[str, Json] = {

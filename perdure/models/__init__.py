@@ -1,1 +1,1 @@
-"""What talks to the model: building a request, reading a reply, and the wire between."""
+"""Calling the model: building a request, sending it and reading the reply."""

@@ -12,7 +12,7 @@ from perdure.recipe.variables import filled, variable
 
 
 def headers_for(model: ModelSpec, *, azure: bool) -> httpx.Headers:
-    """Raises BadInput if a variable is not set, or holds what no header can."""
+    """Give the headers. Raise BadInput if a variable is unset, or holds what no header can."""
     headers = httpx.Headers({"Content-Type": "application/json"})
     api = api_of(model)
     if model.key_variable:

@@ -37,13 +37,13 @@ class Answer(NamedTuple):
         return check_sampled(cls(items, Reply(raw=raw, details=about, ending=ending)))
 
     def ended(self, ending: str) -> "Answer":
-        """The same answer, with an ending that its server did not report."""
+        """Give the same answer, with an ending that its server did not report."""
         update = {"ending": ending, "details": self.reply.details | _status(ending)}
         return self._replace(reply=self.reply.model_copy(update=update))
 
 
 def function_call(call_id: Any, function: Json) -> Json:
-    """Some servers send arguments already parsed, or blank. Broken arguments stay broken."""
+    """Make a call item. Parsed or blank arguments become JSON text, and broken ones stay."""
     if not isinstance(arguments := function.get("arguments"), str):
         arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
     return {
@@ -85,7 +85,7 @@ def take_tokens(holder: Json) -> Tokens | None:
 
 
 def details(body: Json, label: str, ending: str | None, names: tuple[str, str]) -> Json:
-    """What a Responses object says beside its items. `names` are the API's for in and out."""
+    """Give a response's fields besides its items. `names` are the API's for input and output."""
     created = body.get("created_at", body.get("created"))
     return {
         "id": str(body.get("id") or f"resp_{label}"),
@@ -97,7 +97,7 @@ def details(body: Json, label: str, ending: str | None, names: tuple[str, str]) 
 
 
 def tokens_read(details: Json) -> int | None:
-    """The length of the prompt. Some servers count only the part that was not in their cache."""
+    """Give the prompt's length. Some servers count only the part that was not in their cache."""
     if not (usage := details.get("usage")):
         return None
     read, cached = usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"] or 0
@@ -105,7 +105,7 @@ def tokens_read(details: Json) -> int | None:
 
 
 def check_sampled(answer: Answer) -> Answer:
-    """Even a model that says nothing writes its end token, so a reply with none is a fault."""
+    """Raise ValueError for a reply of no tokens, as even a silent model writes its end token."""
     usage, items = answer.reply.details["usage"], answer.items
     blank = all(item["type"] == "message" and not text_of(item["content"]) for item in items)
     if blank and not answer.reply.ending and usage and not usage["output_tokens"]:

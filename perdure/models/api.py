@@ -1,4 +1,4 @@
-"""The seam between Perdure and one form of model call, both as its client and as its gateway."""
+"""The interface to one model API, which Perdure both calls and serves at its gateway."""
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterable
@@ -25,7 +25,7 @@ class ModelRequest:
 
     @property
     def items(self) -> list[Json]:
-        """The conversation so far, as plain Responses items."""
+        """Give the conversation so far, as plain Responses items."""
         return [{k: v for k, v in item.items() if k != ECHO} for item in self.fields["input"]]
 
 
@@ -41,7 +41,7 @@ class ModelApi(Plugin):
     key_header: ClassVar[str] = "Authorization"
     limit_key: ClassVar[str] = "max_output_tokens"
     stream_fields: ClassVar[Json] = {}
-    """These turn a call into a streamed one. An API that has some also has `assemble`."""
+    """These fields make a call stream. An API that has some must also have `assemble`."""
     history_key: ClassVar[str | None] = None
     """A request lists its messages here. The gateway serves only an API that has such a key."""
 

@@ -1,4 +1,4 @@
-"""Whether the server did as it was asked. One that did not still answers 200."""
+"""Checking that the model server did as it was asked. One that did not still answers 200."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ _SMALLEST_WINDOW = 128
 _SHORTEST_TEMPLATE = 16
 """A smaller count of prompt tokens is taken for a made-up one."""
 _WAIT, _LULL = 60, 2
-"""Other episodes' calls are awaited for so many seconds, or until none has been made for these."""
+"""Wait up to _WAIT seconds for other episodes' calls, or until there is none for _LULL seconds."""
 _LONG_CALL = 30
 _PROBE_WAITS = (0, 0.5, 2, 8)
 _PING = {
@@ -54,7 +54,7 @@ class Truncated(Permanent):
 
 
 class Auditor:
-    """Of one server. It remembers which of its models have been seen to handle tools."""
+    """Checks one server's answers, and remembers which of its models have handled tools."""
 
     def __init__(self, server: ModelServer) -> None:
         self._server = server
@@ -62,7 +62,7 @@ class Auditor:
         self._shown_tools: set[str] = set()
 
     async def checked(self, api: ModelApi, body: Json, answer: Answer) -> Answer:
-        """The answer with its true ending. Raises Permanent if it is not one to that request."""
+        """Give the answer its true ending. Raise Permanent if the server ignored the request."""
         self._check_token_ids(body, answer)
         answer = await self._check_prompt(api, body, answer)
         if any(item["type"] == "function_call" for item in answer.items):
@@ -75,7 +75,7 @@ class Auditor:
         self._parses.add(body.get("model", ""))
 
     def check_growth(self, answer: Answer, last: Json, reasoned: Json | None) -> None:
-        """For a history that only grows, a prompt with fewer tokens than the last has been cut.
+        """Raise Truncated if a history that only grows now has fewer tokens than last time.
 
         `last` has the last reply's details, and `reasoned` the usage so far if that has reasoning.
         """
@@ -89,7 +89,7 @@ class Auditor:
             raise Truncated(self._server.url, f"it counted {was} tokens, and now {now} for more")
 
     async def has_hung(self, api: ModelApi, model: str | None) -> bool:
-        """A long sample and a hung server look alike, until the server is asked for a short one."""
+        """Ask for a short sample, which is the only way to tell a hung server from a long one."""
         if self._server.quiet_for() < _LONG_CALL:
             return False
         with suppress(TimeoutError):
@@ -164,7 +164,7 @@ class Auditor:
         return answer
 
     async def _can_parse(self, api: ModelApi, body: Json) -> bool:
-        """One call that was left as text may be the model's slip, so others get their say."""
+        """Say whether the server parses calls. One miss may be the model's, so wait for others."""
         model = body.get("model", "")
         if model not in self._parses:
             probe = await self._probe(api, body, [_PING], 4096)
@@ -178,7 +178,7 @@ class Auditor:
         return model in self._parses
 
     async def _hides_tools(self, api: ModelApi, body: Json, read: int) -> bool:
-        """It is asked only if the prompt's own text could explain all the tokens that it read."""
+        """Probe whether the server drops tools, if the prompt's text alone explains `read`."""
         model = body.get("model", "")
         if model in self._shown_tools or read < _SHORTEST_TEMPLATE:
             return False
@@ -197,7 +197,7 @@ class Auditor:
     async def _probe(
         self, api: ModelApi, body: Json, tools: list[Json], limit: int
     ) -> Answer | None:
-        """A small call of Perdure's own, which belongs to no episode."""
+        """Make a small call of Perdure's own, which belongs to no episode."""
         request = {"input": [user_message("Call the tool ping.")], "max_output_tokens": limit}
         request |= {"tools": tools} if tools else {}
         request |= {key: body[key] for key in ("model", "chat_template_kwargs") if key in body}
@@ -219,7 +219,7 @@ def _said(answer: Answer) -> str:
 
 
 def _given_text(api: ModelApi, body: Json) -> str:
-    """Leave out the model's own turns, which a chat template may shorten."""
+    """Give the request's text without the model's own turns, which a template may shorten."""
     given = (item for item in api.read_request(body) if not by_model(item))
     return "\n".join(text_of(item.get("content") or item.get("output")) for item in given)
 

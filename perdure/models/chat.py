@@ -141,7 +141,7 @@ class ChatCompletions(ModelApi):
 
 
 def _take_token_ids(body: Json, choice: Json) -> Tokens | None:
-    """What `return_token_ids` and `logprobs` add to a reply, in vLLM's or SGLang's names."""
+    """Take out what `return_token_ids` and `logprobs` add to a vLLM or SGLang reply."""
     holder = body if body.get("prompt_token_ids") else choice
     sampled = "token_ids" if choice.get("token_ids") is not None else "response_token_ids"
     if holder.get("prompt_token_ids") is None or choice.get(sampled) is None:
@@ -155,7 +155,7 @@ def _take_token_ids(body: Json, choice: Json) -> Tokens | None:
 
 
 def _split_reasoning(message: Json) -> tuple[str, str, str | None]:
-    """A reply's reasoning, its text, and where the reasoning was."""
+    """Give a reply's reasoning, its text, and the field that held the reasoning."""
     text = str(text_of(message.get("content")) or message.get("refusal") or "")
     for field in _REASONING_FIELDS:
         if isinstance(thought := message.get(field), str) and thought:
@@ -175,7 +175,7 @@ def _is_quoted(before: str, after: str) -> bool:
 
 
 def _echo(message: Json, rebuilt: Json) -> Json:
-    """What has to be laid over the message that the items give, to make it the one that came.
+    """Give the fields that turn the message rebuilt from the items into the one that came.
 
     Nulls and empty lists are left out, as some servers refuse what they themselves sent.
     """
@@ -191,13 +191,13 @@ def _echo(message: Json, rebuilt: Json) -> Json:
     return {k: v for k, v in kept.items() if k not in _NOT_ECHOED and v != rebuilt.get(k)}
 
 
-def _as_it_came(call: Json, mended: Json) -> Json:
-    function = (call.get("function") or {}) | mended["function"]
-    return {k: v for k, v in (call | mended | {"function": function}).items() if v is not None}
+def _as_it_came(call: Json, rebuilt: Json) -> Json:
+    function = (call.get("function") or {}) | rebuilt["function"]
+    return {k: v for k, v in (call | rebuilt | {"function": function}).items() if v is not None}
 
 
 def _with_instructions(items: list[Json], instructions: str | None) -> list[Json]:
-    """Many chat templates take one system message, only in first place, and no developer's."""
+    """Merge the leading instructions, as many templates take only one system message, first."""
     leading = list(takewhile(lambda item: item.get("role") in ("system", "developer"), items))
     if not instructions and (len(leading) < 2 or all(i["role"] == "system" for i in leading)):
         return items

@@ -49,7 +49,7 @@ def _place(whole: Json, key: str, kind: type) -> Any:
 
 
 def _continued(entries: list[Json], piece: Json) -> Json:
-    """The entry that a piece belongs to. Gemini gives all its calls one index, or none."""
+    """Find or add the entry for a piece. Gemini gives all its calls one index, or none."""
     for entry in reversed(entries):
         if entry.get("index") == piece.get("index"):
             differs = any(

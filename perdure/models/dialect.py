@@ -22,7 +22,7 @@ _SUM = re.compile(r"context limit: (\d+) \+ \d+ > (\d+)")
 
 @dataclass
 class Dialect:
-    """Of one model on one server."""
+    """How one model on one server wants its requests worded."""
 
     stream: bool
     """Whether to stream when the recipe leaves that open."""
@@ -57,7 +57,7 @@ def output_limit(body: Json) -> int | None:
 
 
 def fitted(body: Json, fault: Fault) -> Json | None:
-    """The request with the output limit that the window has room for, if that limit was at fault.
+    """Give the request with an output limit that fits the window, if the limit was at fault.
 
     If the server does not say how long the prompt is, it gets no limit, and stops at its window.
     """

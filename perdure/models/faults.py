@@ -1,4 +1,4 @@
-"""What a model server's error means. Each is sorted here, once: by code, status, then words."""
+"""Classifying a model server's errors, in one place: by code, then status, then wording."""
 
 import json
 import random
@@ -73,7 +73,7 @@ _AWAY_BEHIND = _words(
 
 
 def classify(url: str, status: int | None, body: str, retry_after: str | None) -> Fault:
-    """`status` is None for an error that came in the body of a 200."""
+    """Give the fault for an error. `status` is None if it came in the body of a 200."""
     error = _error_in(body)
     message = one_line(redact(str(error.get("message") or body or "(no message)")), 1000)
     cause = f"{url} answered {status or 'with an error'}: {message}"
@@ -130,7 +130,7 @@ def _fault(kind: str, cause: str, wait: float | None) -> Fault:
 
 
 def _error_in(body: str) -> Json:
-    """Gemini wraps its error in a list, and xAI's is plain text."""
+    """Give the error object in a body. Gemini wraps it in a list, and xAI's is plain text."""
     with suppress(ValueError, LookupError, AttributeError, TypeError, RecursionError):
         found = json.loads(body)
         found = found[0] if isinstance(found, list) else found
@@ -147,7 +147,7 @@ def _status_in(error: Json) -> int:
 
 
 def _wait(hint: str | None) -> float | None:
-    """Seconds to wait: no fewer than asked, up to a cap, and spread so that callers part ways."""
+    """Give the seconds to wait: at least those asked for, up to a cap, with random jitter."""
     if hint is None:
         return None
     try:

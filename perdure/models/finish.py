@@ -1,4 +1,4 @@
-"""What a reply's finish reason means. Only one that is known to be normal is normal."""
+"""What a reply's finish reason means. An unknown reason never counts as a normal end."""
 
 from perdure.core.errors import FaultKind, Transient
 
@@ -34,7 +34,7 @@ class PutOff(Transient):
 
 
 def ending_of(reason: object, native: object = None) -> str | None:
-    """None means a normal end. A reply that its server gave up on raises PutOff or ValueError.
+    """Give the ending, or None for a normal one. Raise PutOff or ValueError for a broken reply.
 
     A proxy gives `native`, the model server's own word, and calls all that it does not know `stop`.
     """
@@ -48,12 +48,12 @@ def ending_of(reason: object, native: object = None) -> str | None:
 
 
 def incomplete_reason(ending: str | None) -> str | None:
-    """The Responses API has just two words for why a reply is not whole."""
+    """Map an ending to one of the Responses API's two reasons for an incomplete reply."""
     if ending in (CUT_OFF, OVERFLOW, REPETITION):
         return CUT_OFF
     return FILTERED if ending == FILTERED else None
 
 
 def _word(reason: object) -> str:
-    """Gemini writes some reasons as `function_call_filter: MALFORMED_FUNCTION_CALL`."""
+    """Normalise a reason. Gemini writes some as `function_call_filter: MALFORMED_FUNCTION_CALL`."""
     return str(reason).rpartition(":")[2].strip().lower()

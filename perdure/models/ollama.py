@@ -9,7 +9,7 @@ from perdure.models.server import ModelServer
 
 
 async def window_of(server: ModelServer, reply: Reply) -> int | None:
-    """The context that the model is loaded with, or None if this server is not Ollama."""
+    """Give the context length that the model is loaded with, or None if this is not Ollama."""
     if reply.raw.get("system_fingerprint") == "fp_ollama":
         name = reply.details["model"]
         with suppress(LookupError, TypeError):
@@ -20,7 +20,7 @@ async def window_of(server: ModelServer, reply: Reply) -> int | None:
 
 
 async def drops_a_message(server: ModelServer, body: Json, window: int) -> bool:
-    """Whether the prompt renders just the same without its oldest message. Nothing is sampled."""
+    """Say whether the prompt renders the same without its oldest message. Nothing is sampled."""
     messages = body["messages"]
     droppable = [n for n, message in enumerate(messages[:-1]) if message["role"] != "system"]
     # A token is at least a byte, and the template's own words get a wide margin.

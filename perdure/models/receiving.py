@@ -34,7 +34,7 @@ async def read_body(response: httpx.Response, api: ModelApi | None) -> str:
 
 
 async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
-    """The JSON in each server-sent event. Raises ValueError."""
+    """Yield the JSON in each server-sent event, or raise ValueError."""
     pending = bytearray()
     async for chunk in chunks:
         pending += chunk

@@ -9,12 +9,12 @@ from perdure.recipe.sampling import SPELLINGS, sampling
 from perdure.recipe.schema import ModelSpec
 
 SPARSE = "_sparse"
-"""In an agent's request: leave a message's null fields out, as LiteLLM does."""
+"""This key in an agent's request leaves a message's null fields out, as LiteLLM does."""
 _TEMPLATE = "chat_template_kwargs"
 
 
 def passed_on(model: ModelSpec, params: Json, api: ModelApi, request: Json) -> Json:
-    """A request that an agent wrote itself. Its own sampling gives way only to the flags."""
+    """Give the body for an external agent's request. Only the flags override its sampling."""
     extra = extra_body(model, params)
     body = {key: value for key, value in extra.items() if key not in SPELLINGS} | request
     renamed = api.limit_key == "max_tokens" and "max_completion_tokens" in extra
@@ -29,7 +29,7 @@ def passed_on(model: ModelSpec, params: Json, api: ModelApi, request: Json) -> J
 
 
 def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Json:
-    """Raises ValueError for what the recipe's API cannot carry."""
+    """Give the body to post. Raise ValueError for what the recipe's API cannot carry."""
     extra = extra_body(model, request)
     own = {k: v for k, v in request.items() if k not in SPELLINGS and k not in ("metadata", SPARSE)}
     if metadata := {k: v for k, v in request.get("metadata", {}).items() if k != "extra_body"}:
@@ -45,9 +45,9 @@ def body_for(model: ModelSpec, request: Json, reasoning_field: str | None) -> Js
 
 
 def seeded(body: Json, repeat: int) -> Json:
-    """A fixed seed would make a task's repeats copies of one sample, so each gets its own.
+    """Give each repeat its own sampling seed, or a task's repeats would all be one sample.
 
-    It is not simply added to, or runs with the seeds 1 and 2 would share most of their samples.
+    The seed is hashed, not added to, or runs with seeds 1 and 2 would share most of their samples.
     """
     if not (repeat and isinstance(seed := body.get("seed"), int) and seed >= 0):
         return body
@@ -56,7 +56,7 @@ def seeded(body: Json, repeat: int) -> Json:
 
 
 def extra_body(model: ModelSpec, params: Json) -> Json:
-    """A row that sets one of the chat template's arguments keeps the recipe's others."""
+    """Lay the row's extra body over the recipe's, merging the chat template's arguments."""
     layers: list[Json] = [model.extra_body, extra_body_of(params)]
     given = [layer[_TEMPLATE] for layer in layers if isinstance(layer.get(_TEMPLATE), dict)]
     return layers[0] | layers[1] | ({_TEMPLATE: given[0] | given[1]} if len(given) == 2 else {})

@@ -127,7 +127,7 @@ def _events(reply: Json) -> Iterator[Json]:
 
 
 def _within(item: Json) -> tuple[Json, list[Json]]:
-    """What an item lacks when it is announced, and the events that then supply it."""
+    """Give the fields that are blank when an item is announced, and the events that fill them."""
     match item:
         case {"type": "function_call", "arguments": str(text)}:
             kind = "response.function_call_arguments"

@@ -29,12 +29,12 @@ _IDLE = 25
 """A call that is lost with one of those statuses, or after so many seconds, may have been cut by a
 proxy for its silence."""
 _LONGEST_PAUSE = 3600
-"""A call that has been put off for so many seconds may be the trouble itself, and uses up tries."""
+"""After this many seconds of being put off, a call may be at fault itself, and uses attempts."""
 _PROBE_SECONDS = 5
 _QUIET = 10
 _PATIENCE = 15 * 60
 GIVE_UP = 20.0
-"""Seconds for which a server answers no probe before its calls are handed to other workers."""
+"""A server's calls go to other workers once it has answered no probe for this many seconds."""
 _NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 
 
@@ -48,7 +48,7 @@ class ModelServer:
         self._put_off = LRUCache[Hashable, float](100_000)
         self._probe: asyncio.Task[str | None] | None = None
         self._waiting: dict[Hashable, float] = {}
-        """Who has called since the server last answered anybody, and when each first did."""
+        """These callers have waited since the server last answered, each from the time given."""
         self.calls: set[asyncio.Timeout] = set()
         self._give_up, self._quiet_since = GIVE_UP, -math.inf
         self.use(ModelSpec())
@@ -61,7 +61,7 @@ class ModelServer:
         )
 
     def use(self, model: ModelSpec) -> None:
-        """Probes borrow the key that was last used. Raises BadInput if this process lacks it."""
+        """Use this model's key for later probes. Raise BadInput if this process lacks it."""
         headers_for(model, azure=bool(self._query))
         self._model = model
 
@@ -79,16 +79,16 @@ class ModelServer:
         self.up.set()
 
     def silence(self) -> float:
-        """For how long several episodes have called and none was answered. One proves nothing."""
+        """Give the seconds that several callers have gone unanswered. One alone proves nothing."""
         since = next(iter(self._waiting.values())) if len(self._waiting) > 1 else math.inf
         return time.monotonic() - since
 
     def quiet_for(self) -> float:
-        """Seconds since a call was last answered, or since the first of those in flight began."""
+        """Give the seconds since the last answer, or since the first call in flight began."""
         return time.monotonic() - self._quiet_since
 
     def check_silence(self, at_least: float, sign: str, retry_after: float | None = None) -> None:
-        """Raise Unavailable if the server serves nobody. Not for ever: it may be their requests."""
+        """Raise Unavailable if nobody is answered. After _PATIENCE, blame the requests instead."""
         if at_least <= (silent := self.silence()) < _PATIENCE:
             cause = f"The model server at {self.url} has answered no call for {silent:.0f} s."
             raise Unavailable(FaultKind.MODEL_DOWN, f"{cause} {sign}", retry_after=retry_after)
@@ -117,7 +117,7 @@ class ModelServer:
     async def complete(
         self, api: ModelApi, body: Json, caller: Hashable, turn: int, model: ModelSpec | None = None
     ) -> Answer:
-        """One sample. A request that is refused for its form alone is mended and sent again."""
+        """Sample once. A request that is refused only for its form is reworded and sent again."""
         self.use(model := model or self._model)
         dialect = self._dialects.setdefault(body.get("model"), Dialect(self.url[:6] == "https:"))
         fits = None
@@ -136,7 +136,7 @@ class ModelServer:
                 return _with_true_ending(answer, output_limit(sent), window_is_limit=bool(fits))
 
     async def ask(self, route: str, body: Json | None = None) -> Json:
-        """For a question that is no model call. What is not a JSON object counts as empty."""
+        """Send a request that is not a model call. Give {} unless the reply is a JSON object."""
         try:
             text = (await self._send(route, body, self._model))[1]
         except _NETWORK_ERRORS as error:
@@ -202,7 +202,7 @@ class ModelServer:
                 self.calls.discard(call)
 
     def _abandon_calls(self) -> None:
-        """A frozen server, or a machine that has lost power, never hangs up."""
+        """Time out every call in flight, since a frozen or powered-off server never hangs up."""
         while self.calls:
             self.calls.pop().reschedule(0)
         # It may be a server that does one thing at a time, and then its calls must get to finish.
@@ -227,7 +227,7 @@ class ModelServer:
         return response, text
 
     async def _trouble(self) -> str | None:
-        """Any reply shows that a server is there, except a gateway's word that it is not."""
+        """Say why the server is down, if it is. Any reply but 502, 503 or 504 shows it is up."""
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 for base in self._bases:
@@ -247,7 +247,7 @@ class ModelServer:
 
 
 def _with_true_ending(answer: Answer, limit: int | None, *, window_is_limit: bool) -> Answer:
-    """vLLM calls a reply finished if it could save a tool call from one that was cut off."""
+    """Mark a reply as cut off if it was. vLLM calls it finished if it could save a tool call."""
     reply = answer.reply
     written = (reply.details["usage"] or {}).get("output_tokens")
     has_calls = any(item["type"] == "function_call" for item in answer.items)

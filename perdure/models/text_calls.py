@@ -46,7 +46,7 @@ def text_call(text: str, tools: Collection[str]) -> TextCall | None:
 
 
 def _after_a_json_call(text: str, tools: Collection[str]) -> str | None:
-    """The rest of the text, if it begins with a call to one of the tools."""
+    """If the text begins with a call to one of the tools, give what follows the call."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         found, end = json.JSONDecoder().raw_decode(text)
         call = found[0] if isinstance(found, list) else found

@@ -1,4 +1,4 @@
-"""The seam between a run and the files that hold its tasks."""
+"""The interface between a run and the files that hold its tasks."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ class DatasetFormat(Plugin):
         given = recipe.dataset_format
         self.options = given.options(self.Options) if given else self.Options()
         self.pools: dict[str, Pool] = {}
-        """Each sandbox pool that the rows so far need, under the first task to need it."""
+        """The rows so far need these sandbox pools, each listed under the first task to need it."""
 
     @abstractmethod
     def rows(self, path: Path) -> Iterable[tuple[str, Any]]:
@@ -42,7 +42,7 @@ class DatasetFormat(Plugin):
 
 
 def chosen(tasks: Sequence[Sequence[str]], patterns: Sequence[str], dataset: object) -> list[int]:
-    """The places of the tasks that --task picks, by any of their names. `!` leaves some out."""
+    """Give the indices of the tasks that --task picks, by any of their names. `!` excludes."""
     picked = set[int]() if any(p[:1] != "!" for p in patterns) else set(range(len(tasks)))
     for given in sorted(patterns, key=lambda pattern: pattern[:1] == "!"):
         pattern = given.removeprefix("!")

@@ -37,7 +37,7 @@ def parse_duration(value: Any) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """The shortest exact spelling."""
+    """Give the shortest exact spelling of a length of time."""
     unit, size = next(((u, s) for u, s in (("h", 3600), ("m", 60)) if seconds % s == 0), ("s", 1))
     return f"{seconds / size:.15g}{unit}"
 

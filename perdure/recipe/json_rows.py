@@ -38,7 +38,7 @@ def read_rows(source: TaskSource) -> Iterator[tuple[str, Any]]:
 
 
 def _opens_an_object(line: str) -> bool:
-    """An object that goes on in the next line was indented by a person or a program."""
+    """Say whether the line opens an indented JSON object that continues on the next line."""
     return (
         line.lstrip().startswith("{")
         and line.rstrip().endswith(("{", "[", ","))

@@ -26,9 +26,9 @@ class Layers:
     tree: Json = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     folders: dict[str, Path] = field(default_factory=dict)
-    """The folder of the file that gave each key."""
+    """This gives the folder of the file that set each key."""
     inherited: set[str] = field(default_factory=set)
-    """The keys that were written for a plug-in which a later layer has replaced."""
+    """These keys were written for a plug-in that a later layer has replaced."""
     flags: set[str] = field(default_factory=set)
 
     def add(self, layer: Json, origin: str, folder: Path, lines: dict[str, int]) -> None:

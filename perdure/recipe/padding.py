@@ -16,7 +16,7 @@ _NEEDED = ("strict", "parameters")
 
 
 def unpadded(params: Json) -> Json:
-    """A row's request without the nulls inside its fields. It need not be a valid one."""
+    """Give a row's request without the nulls inside its fields. It need not be valid."""
     clean = params | {key: _option(params[key]) for key in _OPTIONS if params.get(key)}
     if isinstance(items := params.get("input"), list):
         clean["input"] = list(map(_item, items))

@@ -21,7 +21,7 @@ class Setting(NamedTuple):
     value: Any
     origin: str
     folder: Path | None = None
-    """What its paths are relative to, if that is not the current directory."""
+    """Paths in the value are relative to this folder, or else to the current directory."""
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -51,7 +51,7 @@ def resolve(source: RecipeSource, settings: Iterable[Setting] = ()) -> Layers:
 
 
 def locate(name: str | Path, folder: Path) -> Path:
-    """A recipe file, or else the shipped recipe of that name."""
+    """Find the recipe file, or else the shipped recipe of that name."""
     path = folder / Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path.resolve()
@@ -68,7 +68,7 @@ def locate(name: str | Path, folder: Path) -> Path:
 def _read(
     source: RecipeSource, folder: Path, seen: list[Path]
 ) -> Iterator[tuple[Json, str, Path, dict[str, int]]]:
-    """The layers of a recipe: what it extends, then itself."""
+    """Yield the layers of a recipe: first what it extends, then the recipe itself."""
     if isinstance(source, Mapping):
         layer, origin, lines = dict(source), "The recipe", dict[str, int]()
     else:

@@ -23,7 +23,7 @@ _NEEDS = {
 
 
 def flat_row(row: Any, *, needs_prompt: bool) -> Json:
-    """Raises ValueError, naming the field."""
+    """Check a row and give its flat form. Raise ValueError, naming the field, if it is wrong."""
     _expect(row, dict, "a row", "an object in {braces}")
     if isinstance(row.get("task_id"), dict) and "task_input" in row:
         row = _flattened(row)
@@ -37,7 +37,7 @@ def flat_row(row: Any, *, needs_prompt: bool) -> Json:
 
 
 def params_of(row: Json) -> Json:
-    """The request fields that the row sets. Null is not a value."""
+    """Give the request fields that the row sets. A null counts as unset."""
     params = unpadded(row.get(PARAMS) or {})
     return {key: value for key, value in params.items() if value is not None}
 
@@ -67,7 +67,7 @@ class Numbering:
         self._given: set[int] = set()
 
     def place(self, row: Json) -> tuple[int, int]:
-        """The row's task index, and how many earlier rows have the same one."""
+        """Give the row's task index, and the number of earlier rows that have the same one."""
         if (index := row.get("_ng_task_index")) is not None:
             if type(index) is not int or index < 0:
                 raise ValueError("_ng_task_index should be a whole number from 0")

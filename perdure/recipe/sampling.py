@@ -14,7 +14,7 @@ SPELLINGS = {
 
 
 def sampling(model: ModelSpec, params: Json) -> Json:
-    """Field by field: the flag, else the row, else the recipe. What nobody set is left out."""
+    """Take each setting from the flags, else the row, else the recipe. Omit those left unset."""
     weakest_first = (
         model.extra_body,
         vars(model.sampling),

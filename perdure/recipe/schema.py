@@ -72,16 +72,16 @@ class ModelSpec(PluginSection):
     pool: Annotated[str, Field(pattern=POOL_NAME)] = "default"
     api: str = "chat"
     sampling: Sampling = Sampling()
-    """Gives way to a row's own values."""
+    """A row's own values override these."""
     override: Sampling = Sampling()
-    """Beats a row's own values. The sampling flags land here."""
+    """These override a row's own values. The sampling flags are stored here."""
     extra_body: dict[str, JsonValue] = {}
     stream: Annotated[bool | None, MAY_CHANGE] = None
     """By default a call streams over HTTPS, and once a proxy has cut one that did not."""
     key_variable: Annotated[Variable | None, MAY_CHANGE] = None
     headers: Annotated[dict[HeaderName, Word], MAY_CHANGE] = {}
     policy_version: Version | None = None
-    """Until an unpause gives another."""
+    """This version holds until an unpause gives another."""
 
 
 class Limits(Section):
@@ -116,7 +116,7 @@ class Recipe(Section):
 
     @property
     def digests(self) -> dict[str, str]:
-        """The digest of each plug-in that runs during an episode and is not shipped, by its key."""
+        """Give the digest of each user's plug-in that runs during an episode, by its key."""
         return {
             key: section.digest
             for key, section in self.plugin_sections()
@@ -140,7 +140,7 @@ class Recipe(Section):
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each leaf of a nested mapping, under its dotted key."""
+    """Give each leaf of a nested mapping, under its dotted key."""
     leaves: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:

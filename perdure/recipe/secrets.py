@@ -10,12 +10,12 @@ from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.variables import filled, names_in
 
 BY_VARIABLE = ("agent.env", "model.headers")
-"""The sections whose values may hold `${NAME}`."""
+"""The values in these sections may hold `${NAME}`."""
 _AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
 
 
 def watch(recipe: Recipe) -> None:
-    """Have this process take the variables that the recipe names for keys."""
+    """Treat the variables that the recipe names as holding keys, in this process."""
     sections = dict(recipe.plugin_sections())
     for key, value in flatten({key: dict(part) for key, part in sections.items()}).items():
         name = key.rpartition(".")[2]
@@ -26,7 +26,7 @@ def watch(recipe: Recipe) -> None:
 
 
 def written_out(recipe: Recipe) -> tuple[str, str] | None:
-    """The first key of the recipe that holds a secret, and what to do about it."""
+    """Give the first recipe key that holds a secret, and a message on what to do about it."""
     watch(recipe)
     for key, value in flatten(recipe.model_dump()).items():
         found = keys.found_in(value)
@@ -37,7 +37,7 @@ def written_out(recipe: Recipe) -> tuple[str, str] | None:
 
 
 def same_setting(key: str, was: Any, now: Any) -> bool:
-    """Whether a stored run may go on with `now`. Format 1 stored secrets as they were written."""
+    """Say whether a stored run may go on with `now`. Format 1 stored secrets as written."""
     if was == now:
         return True
     if not (_takes_variables(key) and isinstance(was, str) and isinstance(now, str)):

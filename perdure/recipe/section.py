@@ -63,7 +63,7 @@ class PluginSection(Section):
 
     @property
     def digest(self) -> str | None:
-        """The digest of the plug-in's code, unless it is shipped."""
+        """Give the digest of the plug-in's code, or None if it is shipped."""
         return self._digest
 
     def find(self) -> type[Any]:
@@ -93,7 +93,7 @@ class PluginSection(Section):
 
 
 def read_options(kind: type[O], checked: Json | None) -> O:
-    """Type some options that were checked when their recipe was read."""
+    """Convert options to `kind`. They were checked when their recipe was read."""
     options: O = _read_options(kind, json.dumps(checked or {}))
     return options
 

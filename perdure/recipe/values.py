@@ -28,7 +28,7 @@ def _not_one_text(given: Any) -> Any:
 
 
 def folder_of(info: ValidationInfo) -> Path | None:
-    """Give the folder of the file that set this key. A stored run's paths are whole already."""
+    """Give the folder of the file that set this key. A stored run's paths are already absolute."""
     folder: Path | None = info.context(info.field_name) if info.context else None
     return folder
 

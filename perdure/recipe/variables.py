@@ -14,7 +14,7 @@ def names_in(values: Iterable[str]) -> list[str]:
 
 
 def filled(value: str, key: str) -> str:
-    """The value of the recipe's `key`, with each variable as this process has it now."""
+    """Give the value of the recipe's `key`, with each variable filled in from this process."""
     return _REFERENCE.sub(lambda found: variable(found[1], key), value)
 
 

@@ -49,7 +49,7 @@ def read_yaml(path: Path, what: str = "recipe") -> tuple[Any, dict[str, int]]:
 
 
 def parse_yaml(text: str, name: str, key: str = "") -> tuple[Any, dict[str, int]]:
-    """The document, and the line on which each dotted key stands. It may be one `key`'s value."""
+    """Give the document and the line of each dotted key. With `key`, the text is its value."""
     try:
         reader = _Reader(text)
         root = reader.loader.get_single_node()

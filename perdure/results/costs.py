@@ -22,13 +22,13 @@ class Costs:
     seconds: dict[str, float] = field(default_factory=dict)
     steps: Counter[str] = field(default_factory=Counter)
     interrupted: int = 0
-    """Episodes that a runner without a journal would have had to begin again."""
+    """A runner without a journal would have had to restart this many episodes."""
     kept: int = 0
     repeated: int = 0
     tokens_saved: int = 0
 
     def add(self, records: list[Record]) -> None:
-        """An episode's. What it took over from a parent was neither spent nor saved here."""
+        """Add one episode's costs. What it inherited from a parent was neither spent nor saved."""
         first = max(
             (n + 1 for n, record in enumerate(records) if isinstance(record, Branched)), default=0
         )
@@ -36,7 +36,7 @@ class Costs:
             self.seconds[record.step] = self.seconds.get(record.step, 0) + record.seconds
             if not isinstance(record, Received):
                 self.steps[record.step] += 1
-        stands = len(records) - len(since_restart(records))
+        last_restart = len(records) - len(since_restart(records))
         breaks = [
             n
             for n, r in enumerate(records)
@@ -44,13 +44,13 @@ class Costs:
         ]
         if not breaks:
             return
-        kept = [r for r in records[max(first, stands) : breaks[-1]] if _is_work(r)]
-        caught_up = [r for r in records[max(stands, breaks[-1]) :] if _is_replayed(r)]
+        kept = [r for r in records[max(first, last_restart) : breaks[-1]] if _is_work(r)]
+        caught_up = [r for r in records[max(last_restart, breaks[-1]) :] if _is_replayed(r)]
         rebuilds = [
             n for n, record in enumerate(records) if isinstance(record, Seeded) and record.rebuilt
         ]
         replays = sum(isinstance(r, ToolRan) for n in rebuilds for r in since_restart(records[:n]))
-        thrown_away = sum(map(_is_work, records[:stands])) - sum(map(_is_replayed, records))
+        thrown_away = sum(map(_is_work, records[:last_restart])) - sum(map(_is_replayed, records))
         self.interrupted += 1
         self.kept += len(kept + caught_up)
         cut_off = sum(r.crashes for r in records) + sum(isinstance(r, Lost) for r in records)

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 Tasks: TypeAlias = Sequence[Sequence[float]]
-"""The rewards of each task, which has at least one."""
+"""This holds the rewards of each task. Every task has at least one."""
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _T_OF_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 def describe(values: Sequence[float]) -> dict[str, float]:
-    """One value has no standard deviation."""
+    """Give the mean, extremes and median, and the standard deviation of two values or more."""
     if not values:
         return {}
     unit, mean = _unit(values), _mean(values)
@@ -35,7 +35,7 @@ def describe(values: Sequence[float]) -> dict[str, float]:
 
 
 def estimate(tasks: Tasks) -> Estimate:
-    """The mean of all rewards, with its standard error and 95% interval, clustered by task.
+    """Give the mean of all rewards, its standard error and 95% interval, clustered by task.
 
     A lone task has only its repeats to go by, so its interval says nothing of other tasks.
     """
@@ -56,7 +56,7 @@ def estimate(tasks: Tasks) -> Estimate:
 
 
 def pass_at_k(tasks: Tasks) -> dict[int, float]:
-    """The expected best of k of a task's rewards, or of all that it has, averaged over tasks."""
+    """Give the expected best of k of a task's rewards (or all it has), averaged over tasks."""
     alike = Counter(tuple(sorted(task, reverse=True)) for task in tasks)
     most = max(map(len, tasks), default=0)
     unit = _unit([reward for task in alike for reward in task])
@@ -70,7 +70,7 @@ def pass_at_k(tasks: Tasks) -> dict[int, float]:
 
 
 def _best(falling: list[float], k: int) -> float:
-    """Each step down from the top is taken by the draws that hold nothing above it."""
+    """Give the expected best of k: the top reward, less each gap times the chance to fall below."""
     draws = below = math.comb(len(falling), k)
     drops = []
     for left in range(len(falling), k, -1):
@@ -81,7 +81,7 @@ def _best(falling: list[float], k: int) -> float:
 
 
 def _wilson(mean: float, error: float, tasks: int) -> tuple[float, float]:
-    """Wilson's interval, for as many coin flips as would have this error."""
+    """Give Wilson's interval, for as many coin flips as would have this error."""
     widest = mean * (1 - mean) / tasks
     share = min(error**2 / widest, 1) if widest and error > 1e-12 else 1
     # Near 0 or 1, a small sample often lacks the rare tasks that make most of the variance. There
@@ -94,7 +94,7 @@ def _wilson(mean: float, error: float, tasks: int) -> tuple[float, float]:
 
 
 def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t. From 6 degrees on, Fisher's expansion is within 0.002."""
+    """Give the 97.5% point of Student's t. From 6 degrees, Fisher's expansion is within 0.002."""
     terms = (
         _Z,
         (_Z**3 + _Z) / 4,
@@ -111,5 +111,5 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _unit(values: Sequence[float]) -> float:
-    """A power of two. Dividing by it is exact, and leaves numbers whose sum cannot overflow."""
+    """Give a power of two to scale by, which is exact and keeps the sum from overflowing."""
     return math.ldexp(1, math.frexp(max(map(abs, values), default=1))[1] - 1)

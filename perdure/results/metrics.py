@@ -54,7 +54,7 @@ def summary(state: RunState) -> Json:
 
 
 def means(results: Iterable[Result]) -> Json:
-    """The part of the summary that holds both means, and how sure each is."""
+    """Give the part of the summary that holds both means, with their errors and intervals."""
     scored, overall = _estimates(list(results))
     return {
         "mean_reward": scored.mean,
@@ -79,7 +79,7 @@ def _own_figures(plan: Plan, results: Sequence[Result]) -> Json:
 
 
 def aggregate_metrics(state: RunState, by_route: Mapping[str, Json] | None = None) -> list[Json]:
-    """The content of rollouts_aggregate_metrics.json: one entry, or one for each route."""
+    """Give the content of rollouts_aggregate_metrics.json: one entry, or one for each route."""
     entries = []
     for name, figures in (by_route or {"": metrics_of(state.plan, state.results.values())}).items():
         agent = {"name": name or state.plan.recipe.agent.type}
@@ -110,7 +110,7 @@ def metrics_of(plan: Plan, results: Iterable[Result]) -> Json:
 
 
 def metrics_of_rows(rows: Sequence[Json]) -> Json:
-    """The same figures for rows that a collector sends back."""
+    """Give the figures of `metrics_of` for rows that a collector sends back."""
     results = [
         Result(
             slot=(n, row.get("_ng_rollout_index") or 0),
@@ -179,14 +179,14 @@ def _named(field: str, found: Estimate) -> Json:
 
 
 def _estimates(results: Sequence[Result]) -> tuple[Estimate, Estimate]:
-    """Of the scored episodes, and of those with the failed ones."""
+    """Estimate the mean reward twice: without the failed episodes, and with them."""
     scored = estimate(_with_failures([result for result in results if not result.failure]))
     failed = any(result.failure for result in results)
     return scored, estimate(_with_failures(results)) if failed else scored
 
 
 def _with_failures(results: Sequence[Result]) -> Tasks:
-    """Each task's rewards. A failure stands in as 0, or as the lowest reward if that is less."""
+    """Give each task's rewards. A failure counts as 0, or as the lowest reward if that is less."""
     tasks = defaultdict[int, list[float]](list)
     for result in results:
         if result.reward is not None and not result.masked:

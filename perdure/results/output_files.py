@@ -47,7 +47,7 @@ class OutputFiles:
         self._scored: set[Slot] = set()
         self._failed: list[Result] = []
         self.unreadable: dict[Slot, str] = {}
-        """Why each row that is missing could not be made."""
+        """This says why each missing row could not be made."""
 
     async def write_inputs(self, journal: Journal) -> None:
         plan = self._state.plan
@@ -61,15 +61,15 @@ class OutputFiles:
                     await asyncio.sleep(0)
 
     def open(self) -> None:
-        """Keep the rows that are whole and right. `add` supplies the rest."""
+        """Keep the existing rows that are complete and match the journal. `add` writes the rest."""
         rollouts = self._folder / ROLLOUTS
         with replacing(rollouts) as file, suppress(FileNotFoundError), rollouts.open("rb") as old:
-            file.writelines(line for line in old if self._vouch_for(line))
+            file.writelines(line for line in old if self._keep_if_right(line))
         (self._folder / FAILURES).write_bytes(b"")
         self.write_metrics()
 
     async def add(self, results: Sequence[Result]) -> None:
-        """Several are read at once, as each takes a remote journal many round trips."""
+        """Write the results' rows. Several are read at once, as a remote journal is slow."""
         new = [result for result in results if result.slot not in self._scored]
         for first in range(0, len(new), _AT_ONCE):
             batch = new[first : first + _AT_ONCE]
@@ -79,7 +79,7 @@ class OutputFiles:
                     self._write(result, line)
 
     async def close(self) -> None:
-        """Leave the files telling one story: that of the log as far as it has been read."""
+        """Make all the files agree with the run's log, as far as it has been read."""
         state = self._state
         if not all(map(state.stands, self._failed)):
             self._failed = []
@@ -95,7 +95,7 @@ class OutputFiles:
             file.write(strict_json.dumps(entries, indent=1).encode() + b"\n")
 
     async def _line_or_none(self, result: Result) -> bytes | None:
-        """A fault in one row costs no other. An OSError is the folder's, and hits them all."""
+        """Give the result's line, or note why not. An OSError affects all rows, and is raised."""
         self.unreadable.pop(result.slot, None)
         try:
             return _line(await self._row(result))
@@ -135,7 +135,7 @@ class OutputFiles:
         else:
             self._scored.add(result.slot)
 
-    def _vouch_for(self, line: bytes) -> bool:
+    def _keep_if_right(self, line: bytes) -> bool:
         plan = self._state.plan
         try:
             row = json.loads(line, parse_constant=int)  # int() refuses NaN and Infinity.

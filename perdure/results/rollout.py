@@ -36,7 +36,7 @@ _OUTCOME_KEYS = ("response", "reward", "mask_sample", "failure_kind", "failure_r
 
 
 def response_of(plan: Plan, row: Json, episode: EpisodeState) -> Json:
-    """The last model response, with every new item as its output and the usage summed."""
+    """Give the last model response, with every new item as its output and the usage summed."""
     params, model = params_of(row), plan.recipe.model
     response: Json = {
         "id": f"resp_{episode.id}",
@@ -129,7 +129,7 @@ def result_of(row: Row, episode: EpisodeState, round: int) -> Result:
 
 
 def numbers_in(fields: Json) -> dict[str, float]:
-    """The fields that a float can hold, which leaves out NaN and very long integers."""
+    """Give the fields that a float can hold, which leaves out NaN and very long integers."""
     own = ((k, v) for k, v in fields.items() if not k.startswith("_ng_") and k != "mask_sample")
     return {
         k: float(v) for k, v in own if isinstance(v, int | float) and abs(v) <= sys.float_info.max

@@ -31,7 +31,7 @@ _SHOWN_LOGS = ("build.log", "agent/output.txt", "verifier/test-stdout.txt")
 
 class Entry(NamedTuple):
     label: str | None
-    """None for a step's heading."""
+    """The label is None for a step's heading."""
     text: str
     images: tuple[str, ...] = ()
 
@@ -79,7 +79,7 @@ def _closing(episode: EpisodeState) -> str:
 
 
 def _with_replies_read(records: list[Record]) -> Iterator[Record]:
-    """A reply that was stored before it was read shows as one step."""
+    """Yield the records, merging a stored reply and the agent's reading of it into one step."""
     unread = None
     for record in records:
         if isinstance(record, Received):

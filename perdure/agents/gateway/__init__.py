@@ -1,1 +1,1 @@
-"""The server that an agent which owns its loop takes for its model and its tools."""
+"""The gateway: the server that an external agent calls for its model and its tools."""

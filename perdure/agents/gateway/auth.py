@@ -11,7 +11,7 @@ from perdure.journal.lifecycle import next_step
 
 
 async def holder(journal: Journal, token: str) -> tuple[EpisodeId, int] | None:
-    """None unless the token is right, and its agent's turn is still going on."""
+    """Give the token's episode and session, or None if it is wrong or its agent has finished."""
     with suppress(BadInput, ValueError):
         episode, number, _ = token.rsplit(".", 2)
         id, session = EpisodeId.parse(episode), int(number)

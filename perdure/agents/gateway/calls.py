@@ -1,4 +1,4 @@
-"""Requests in the journal. Each is stored as what is new since an earlier one."""
+"""Gateway requests in the journal. Each is stored as its difference from an earlier one."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from perdure.journal.journal import Journal
 from perdure.journal.record import Requested
 
 TOOL = "tool"
-"""This stands for the API of a request to run a tool."""
+"""A request to run a tool has this in place of a model API's name."""
 _NO_BEARING = ("stream", "stream_options", "prompt_cache_key", "safety_identifier", "user")
 _LONG_WORD = re.compile(r"[\w-]{8,}")
 _CALL_ID = re.compile(f'call_id": "({_LONG_WORD.pattern})"')
@@ -28,11 +28,11 @@ class _Split:
 
 
 _recent = LRUCache[str, _Split](1024)
-"""By digest. Successive requests share their messages, so this holds little."""
+"""This caches whole requests by digest. Successive ones share messages, so it stays small."""
 
 
 def identity(api: str, request: Json) -> str:
-    """The same for requests that ask for the same thing.
+    """Give a digest that is the same for requests that ask for the same thing.
 
     An agent may make up tool calls of its own, with random ids, so each id counts by its place.
     """
@@ -44,14 +44,14 @@ def identity(api: str, request: Json) -> str:
 
 
 class Writer:
-    """An agent may hold several conversations at once, each known by how it begins."""
+    """Encodes requests as deltas. It tells an agent's conversations apart by how each begins."""
 
     def __init__(self) -> None:
         self._threads = LRUCache[str, tuple[int, _Split]](16)
         self._last: dict[str, tuple[int, _Split]] = {}
 
     def delta(self, number: int, api: str, history_key: str | None, request: Json) -> Json:
-        """The fields of `Requested` that hold the request."""
+        """Give the fields of `Requested` that hold the request."""
         history = request.get(history_key or "")
         if not isinstance(history, list):
             return {"fields": {"set": request}}

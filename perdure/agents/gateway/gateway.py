@@ -1,7 +1,7 @@
 """The sessions that one worker has open, and where each listens.
 
-Each has a port of its own, so that any worker on the machine can take it over at the same address.
-Only where a recipe names an address do its episodes share one.
+Each session has its own port, so any worker on the machine can take it over at the same address.
+Episodes share a port only if their recipe names an address.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from perdure.journal.plan import Plan
 
 NewSocket: TypeAlias = Callable[[], Awaitable[socket.socket]]
 _PORTS = range(20000, 32000)
-"""Below those that the kernel hands out, so that none is taken while its worker is down."""
+"""These lie below the kernel's ephemeral ports, so none is taken while its worker is down."""
 _PORT_WAIT = 20
 _CHECK_EVERY = 5
 
@@ -91,14 +91,14 @@ class Gateway:
                 await found.listener.cleanup()
 
     async def aclose(self) -> None:
-        """Agents run on, for another worker to take over."""
+        """Close every session, but leave the agents running for another worker to take over."""
         await asyncio.gather(*(listener.cleanup() for listener in self._shared.values()))
         await asyncio.gather(
             *(self.close(id, abandon_calls=False, for_good=False) for id in list(self._open))
         )
 
     async def _find(self, token: str, only: EpisodeId | None = None) -> GatewaySession | None:
-        """A request for a session that has yet to open again waits for it."""
+        """Find the token's session. If it has yet to reopen on this worker, wait for it."""
         while held := await retry_io(lambda: auth.holder(self.journal, token)):
             if only not in (None, held[0]):
                 break
@@ -108,7 +108,7 @@ class Gateway:
         return None
 
     async def _watch(self, session: GatewaySession) -> None:
-        """The episode may move on elsewhere, with no step to tell this worker so."""
+        """Close the session once its episode moves on, which another worker would not tell us."""
         while True:
             await asyncio.sleep(_CHECK_EVERY)
             with suppress(OSError, PerdureError):

@@ -22,7 +22,7 @@ def tool_result(message: Json, output: Content, invalid: bool) -> Json:
 
 
 def answer(message: Json, tools: tuple[Json, ...]) -> Json:
-    """To any request but a tool call."""
+    """Answer any MCP request other than a tool call."""
     match message:
         case {"method": "initialize", "params": {"protocolVersion": wanted}}:
             result: Json = {

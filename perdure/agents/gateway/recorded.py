@@ -41,7 +41,7 @@ async def all_calls(journal: Journal, id: EpisodeId) -> list[Call]:
 
 
 class CatchUp:
-    """Calls that were in flight together may come in another order, so any unused one matches."""
+    """Matches a new session's calls to earlier ones, in any order since calls may overlap."""
 
     def __init__(self, calls: list[Call], session: int) -> None:
         to_model = [call for call in calls if call.api != TOOL]
@@ -54,7 +54,7 @@ class CatchUp:
             self._use(call.source if call.replayed else None)
 
     def source_for(self, digest: str) -> int | None:
-        """None from the first difference on."""
+        """Give the earlier call with this digest. After one call fails to match, none does."""
         source = next((number for number, known in self._unused.items() if known == digest), None)
         self._use(source)
         return source

@@ -48,6 +48,6 @@ def _translated(plan: Plan, name: str) -> bool:
 
 
 def refusal(api: ModelApi, ending: str, said: str) -> Reply:
-    """The server's own words, by which an agent may know to shorten its history."""
+    """Pass on the server's own error text, which may tell an agent to shorten its history."""
     code = "context_length_exceeded" if ending == OVERFLOW else ending
     return Reply(raw=api.error(said, code), details={})

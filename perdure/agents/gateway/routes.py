@@ -136,7 +136,7 @@ async def _mcp(request: web.Request) -> web.StreamResponse:
 
 
 async def _send(request: web.Request, response: web.Response) -> web.Response:
-    """Returns once the kernel has all of it, and so would deliver it even if we died."""
+    """Send the response, and wait until the kernel has all of it, so a crash cannot lose it."""
     transport = request.transport
     if not transport or transport.is_closing():
         raise asyncio.CancelledError

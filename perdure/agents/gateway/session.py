@@ -1,6 +1,6 @@
-"""Where one session of one agent is served.
+"""Serving one session of an external agent.
 
-A request is written down before anything is done about it. A model call is then made at once, and
+A request is recorded before anything is done about it. A model call is then made at once, and
 a tool call waits for the episode's next step. That step also takes each reply that has reached the
 agent into the episode's own records. So a session can be made again from the journal at any moment.
 """
@@ -31,12 +31,12 @@ from perdure.models.api import gateway_apis
 
 _FATAL = (FaultKind.MODEL_REFUSED, FaultKind.EPISODE_TIME_LIMIT, FaultKind.JOURNAL_DAMAGED)
 _HELD = 2
-"""Seconds beyond the model's own that a call may take with nothing amiss."""
+"""A call that takes this many seconds more than the model itself did counts as held up."""
 
 
 class Model(Protocol):
     async def answer(self, id: EpisodeId, number: int) -> Replied:
-        """Make the recorded call unless it has been made. Raises a fault once tries are spent."""
+        """Make the recorded call unless it has been made. Raise a fault once attempts run out."""
 
     async def abandon(self, id: EpisodeId, number: int) -> None: ...
 
@@ -71,16 +71,16 @@ class GatewaySession:
         self.fault: Fault | None = None
         self.refusal: str | None = None
         self.reply_ending: str | None = None
-        """Each is set if it is what the agent's last model call got."""
+        """Each of these three is set if the agent's last model call ended that way."""
         self._journal, self._model = journal, model
         self._writer, self._catch_up = calls.Writer(), CatchUp(recorded, session_number)
-        self._asking, self._stir = asyncio.Lock(), asyncio.Event()
+        self._asking, self._changed = asyncio.Lock(), asyncio.Event()
         self._ending: str | None = None
         self._waiting, self._waiting_since, self._waited, self._billed = 0, 0.0, 0.0, 0.0
         self._owed = 0.0
-        """Seconds that the agent has spent on calls which brought it no reply."""
+        """The agent has yet to be charged these seconds, for calls that brought it no reply."""
         self._earlier_bills: dict[int | None, float] | None = None
-        # Written in the same breath as a reply, which a journal is too slow for.
+        # This file lists delivered replies. It is written at once, which a journal is too slow for.
         self._receipts = Path(tempfile.gettempdir(), f"perdure-{plan.secret(self.id, 'receipts')}")
         receipts = self._receipts.read_text().split() if self._receipts.exists() else []
         delivered = dict.fromkeys(map(int, receipts))
@@ -109,7 +109,7 @@ class GatewaySession:
         return self._next > self._first
 
     async def held_up(self) -> bool:
-        """Whether a call that the agent gave up on last had met a queue, an outage or a fault."""
+        """Say whether a call that the agent last gave up on met a queue, an outage or a fault."""
         for call in list(self._undelivered.values()):
             if call.number > self._last_heard and call.api != TOOL and call.answer:
                 with self._clock():
@@ -121,14 +121,14 @@ class GatewaySession:
         return False
 
     def waited(self) -> float:
-        """Seconds for which the agent has waited for the model, queues and outages included."""
+        """Give the seconds that the agent has waited for the model, with queues and outages."""
         return self._waited + (time.monotonic() - self._waiting_since if self._waiting else 0)
 
     @asynccontextmanager
     async def answering(self, api: str, request: Json) -> AsyncIterator[Any]:
         """Yield a `Replied` or a `ToolOutput`, for the block to deliver.
 
-        If it does not, an identical request may still get it.
+        If the block does not deliver it, an identical request may still get it.
         """
         taking = asyncio.create_task(self._take(api, request))
         try:
@@ -138,28 +138,28 @@ class GatewaySession:
             yield answer
             self._delivered(call, answer)
         finally:
-            taking.add_done_callback(_let_go)
+            taking.add_done_callback(_stop_awaiting)
 
     async def next_event(self, episode: EpisodeState, seconds: float) -> AgentMoved | None:
-        """Wait for the episode's next record. There is none if the agent ends or time is up."""
+        """Wait for the episode's next record. Give None if the agent ends or time is up."""
         assert self.turn
         self.turn.add_done_callback(self._wake)
         self._take_results(episode)
         try:
             async with asyncio.timeout(seconds):
                 while (
-                    not (self._events or self._ending or self._doomed or self.turn.done())
+                    not (self._events or self._ending or self._has_fatal_fault or self.turn.done())
                     and self._owed < 1
                 ):
-                    self._stir.clear()
-                    await self._stir.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
         except TimeoutError:
             return None
         finally:
             self.turn.remove_done_callback(self._wake)
         if self._events:
-            return await self._told(episode, self._events[0])
-        if self._doomed and self.fault:
+            return await self._record_for(episode, self._events[0])
+        if self._has_fatal_fault and self.fault:
             raise self.fault
         if self._ending:
             return AgentMoved(action=AgentAction(termination=self._ending))
@@ -177,7 +177,7 @@ class GatewaySession:
             self._receipts.unlink(missing_ok=True)
 
     @property
-    def _doomed(self) -> bool:
+    def _has_fatal_fault(self) -> bool:
         return isinstance(self.fault, Permanent) and self.fault.kind in _FATAL
 
     async def _take(self, api: str, request: Json) -> Call:
@@ -196,10 +196,10 @@ class GatewaySession:
             self._wake()
         elif call.answer is None:
             call.answer = asyncio.create_task(self._model.answer(self.id, call.source))
-            call.answer.add_done_callback(partial(self._made, call, time.monotonic()))
+            call.answer.add_done_callback(partial(self._on_call_done, call, time.monotonic()))
         return call
 
-    def _made(self, call: Call, began: float, answer: asyncio.Future[Replied]) -> None:
+    def _on_call_done(self, call: Call, began: float, answer: asyncio.Future[Replied]) -> None:
         call.took = time.monotonic() - began
         if not answer.cancelled() and (answer.exception() or not call.awaited):
             worked = min(call.took, 1) if answer.exception() else answer.result().seconds
@@ -208,7 +208,7 @@ class GatewaySession:
             self._wake()
 
     def _bill(self, seconds: float) -> float:
-        """No more than the agent has waited, so that calls which overlap are charged once."""
+        """Charge at most what the agent has waited, so that overlapping calls count once."""
         seconds = min(seconds, max(self.waited() - self._billed, 0))
         self._billed += seconds
         return seconds
@@ -244,7 +244,7 @@ class GatewaySession:
 
     async def _answer(self, call: Call) -> Replied | ToolOutput:
         assert call.answer
-        # Not awaited itself, or a caller who leaves would cancel it.
+        # Awaiting the future directly would let a caller who leaves cancel it.
         await asyncio.wait([call.answer])
         if call.answer.cancelled():
             raise AgentFinished(self._ending)
@@ -268,7 +268,7 @@ class GatewaySession:
         self._last_heard = max(self._last_heard, call.number)
         self.interrupted = False
         if isinstance(answer, Replied):
-            self.fault = self.fault if self._doomed else None
+            self.fault = self.fault if self._has_fatal_fault else None
             self.refusal = answer.action.termination
             self.reply_ending = answer.reply.ending if answer.reply else None
             self._events.append(call)
@@ -285,7 +285,7 @@ class GatewaySession:
                     output = episode.transcript.items[at]["output"]
                     call.answer.set_result(ToolOutput(output, episode.agent.invalid_result == at))
 
-    async def _told(self, episode: EpisodeState, call: Call) -> AgentMoved:
+    async def _record_for(self, episode: EpisodeState, call: Call) -> AgentMoved:
         asked, request = await calls.read(self._journal, self.id, call.number)
         if call.api == TOOL:
             return AgentMoved(
@@ -311,7 +311,7 @@ class GatewaySession:
 
     @contextmanager
     def _clock(self) -> Iterator[None]:
-        """The clock runs while any caller waits for the model."""
+        """Count the block as time spent waiting for the model. Overlapping waits count once."""
 
         def add(callers: int) -> None:
             self._waited, self._waiting_since = self.waited(), time.monotonic()
@@ -329,9 +329,9 @@ class GatewaySession:
         raise AgentFinished(ending)
 
     def _wake(self, _: object = None) -> None:
-        self._stir.set()
+        self._changed.set()
 
 
-def _let_go(taking: asyncio.Task[Call]) -> None:
+def _stop_awaiting(taking: asyncio.Task[Call]) -> None:
     if not (taking.cancelled() or taking.exception()):
         taking.result().awaited = False

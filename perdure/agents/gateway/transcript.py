@@ -16,7 +16,7 @@ from perdure.models.api import ModelApi
 def of_reply(
     episode: EpisodeState, api: ModelApi, request: Json, kept: int, answer: Replied
 ) -> AgentMoved:
-    """The first `kept` messages of the request have been seen before."""
+    """Make the record of a reply. The request's first `kept` messages have been seen before."""
     assert answer.reply
     unseen = {api.history_key: request[api.history_key][kept:]} if api.history_key else {}
     sent = list(api.read_request(request | unseen))
@@ -33,7 +33,7 @@ def of_reply(
 
 
 def of_tool(episode: EpisodeState, number: int, request: Json) -> AgentAction:
-    """A call that the model itself wrote is in the transcript already."""
+    """Give the action for a tool request. A call that the model wrote is not added twice."""
     name, arguments = request["name"], request["arguments"]
     call = function_call(f"gateway_{number}", request)
     for written in _unanswered(episode.transcript.items):
@@ -44,7 +44,7 @@ def of_tool(episode: EpisodeState, number: int, request: Json) -> AgentAction:
 
 
 def last_arguments(api: ModelApi, request: Json) -> list[str]:
-    """Those of the tool calls in the model's last turn."""
+    """Give the arguments of the tool calls in the model's last turn."""
     items = list(api.read_request(request))[::-1]
     after = next((n for n, item in enumerate(items) if by_model(item)), 0)
     turn = takewhile(by_model, items[after:])

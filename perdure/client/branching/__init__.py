@@ -1,1 +1,1 @@
-"""Runs that are made from recorded episodes. Each is an ordinary run, whose episodes begin late."""
+"""Forks and rescores: ordinary runs whose episodes begin with another episode's records."""

@@ -31,9 +31,9 @@ def check_replayable(draft: Draft, episode: EpisodeState) -> None:
 def with_branch(
     records: list[Record], branch: Branched, state: Json, hint: str | None = None
 ) -> list[Record]:
-    """A state that is to be replayed stays behind, since it names the parent's own session."""
+    """Append the branch record. A replay gets no state, which would name the parent's session."""
     environment = {"set": {} if branch.replay else state}
-    # With the time of its last record, a branch is the same whenever its command is repeated.
+    # Reusing the last record's time makes the branch identical if its command is repeated.
     fields = {"environment": environment, "hint": (user_message(hint),) if hint else ()}
     return [*records, branch.model_copy(update=fields | {"at": records[-1].at})]
 

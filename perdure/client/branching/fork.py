@@ -1,4 +1,4 @@
-"""Sampling on from the middle of a recorded episode."""
+"""Forking: sampling afresh from the middle of a recorded episode."""
 
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -41,7 +41,7 @@ def origin_of(parent: str, turn: int, hint: str | None) -> Origin:
 async def fork_draft(
     journal: Journal, run: str, origin: Origin, settings: Sequence[Setting]
 ) -> AsyncIterator[Draft]:
-    """Raises BadInput, and writes nothing."""
+    """Yield the draft of a fork, or raise BadInput. Nothing is written to the journal."""
     begun = None
     with suppress(UnknownRun):
         begun = await journal.plan(run)
@@ -99,7 +99,7 @@ async def _recipe(journal: Journal, parent: Plan, settings: Sequence[Setting]) -
 
 
 def _until(id: EpisodeId, records: list[Record], turn: int) -> list[Record]:
-    """Up to the model call that follows so many turns."""
+    """Give the records of the first `turn` turns, up to the next model call."""
     if not records:
         raise BadInput(f"Episode {id} has not been seeded yet, so there is nothing to fork.")
     turns = 0

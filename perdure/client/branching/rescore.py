@@ -22,7 +22,7 @@ from perdure.recipe.schema import Recipe
 
 
 def _grading(parent: Plan, today: Recipe, origin: Origin) -> Draft:
-    """Today's environment, with the agent and the model that made the episodes."""
+    """Draft a run with today's environment, and the agent and model that made the episodes."""
     tasks: Json = {
         "dataset": None,
         "tasks": [],
@@ -40,7 +40,7 @@ def _grading(parent: Plan, today: Recipe, origin: Origin) -> Draft:
 async def rescore_draft(
     journal: Journal, state: RunState, today: Recipe, origin: Origin
 ) -> AsyncIterator[Draft]:
-    """Raises BadInput, and writes nothing. The dataset is read again if it is still there."""
+    """Yield the draft, or raise BadInput. This stores nothing, and rereads a remaining dataset."""
     parent, draft = state.plan, _grading(state.plan, today, origin)
     backend = backend_of(draft.recipe, Connections())
     if not (origin.replay or backend.traits.state == "records"):

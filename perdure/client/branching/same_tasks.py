@@ -1,4 +1,4 @@
-"""Whether each row of a dataset is still the task that its episodes were given.
+"""Checking that each row of a dataset is still the task that its episodes were given.
 
 What the verifier is told may change, but not what the model was asked.
 """
@@ -25,9 +25,9 @@ from perdure.recipe.schema import Recipe, flatten
 
 _CURE = "Keep the dataset's order and prompts, or grade with the stored rows: --set dataset=null"
 _CANDIDATES = 200
-"""How many rows one is compared with. That keeps a column that was mended everywhere linear."""
+"""A row is compared with at most this many others, so the check is linear even if all changed."""
 _STEADY = 10
-"""So many seeds of a row that all give one prompt show that it is not drawn at random."""
+"""If this many seeds of a row all give one prompt, the prompt is taken not to be random."""
 Leaves: TypeAlias = dict[str, int]
 
 
@@ -41,7 +41,7 @@ class _Changed(NamedTuple):
 async def check_same_tasks(
     journal: Journal, parent: Plan, recipe: Recipe, fresh: Iterator[tuple[Row, str]]
 ) -> None:
-    """Raises BadInput."""
+    """Raise BadInput unless each row of `fresh` is still the task that `parent` ran."""
     backend = backend_of(recipe, Connections())
     by_prompt = defaultdict[int, list[_Changed]](list)
     for task in range(parent.tasks):
@@ -67,7 +67,7 @@ def _asked(backend: EnvironmentBackend, row: Json) -> list[object]:
 
 
 def _check_not_moved(rows: list[_Changed]) -> None:
-    """These have one prompt. A row that is more like another than like itself has moved."""
+    """Raise BadInput if a row is more like another with the same prompt than its old self."""
     before = [_leaves(row.was) for row in rows]
     holders = defaultdict[tuple[str, int], list[int]](list)
     for number, leaves in enumerate(before):
@@ -97,7 +97,7 @@ async def _check_seeds(
     rows: list[_Changed],
     at_once: int,
 ) -> None:
-    """Where the seed gave the prompt, a changed row has to give the same one."""
+    """Raise BadInput if the seed gave the prompt, and a changed row now gives another."""
 
     async def observation(task: int, row: Row) -> tuple[Json, ...] | None:
         # Past position 0, a server's session gets a name that no other has had.

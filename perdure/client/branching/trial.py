@@ -1,4 +1,4 @@
-"""Restoring a fork's environment once, before anything is stored, to see that it can be done."""
+"""Restoring a fork's environment before anything is stored. BadInput means it cannot be done."""
 
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -17,7 +17,6 @@ from perdure.workers import queues
 
 
 async def try_restoring(draft: Draft, run: str) -> None:
-    """Raises BadInput."""
     assert draft.origin
     journal, id = Journal(MemoryStore()), EpisodeId(f"{run}-trial", 0, 0)
     plan = first_plan(id.run, draft, queues.shared())

@@ -34,7 +34,7 @@ async def write_page(path: Path, template: str, files: Files, **values: object) 
 
 
 def _scenes(entries: list[Entry]) -> Iterator[tuple[tuple[str, ...], list[Entry]]]:
-    """Each image with all that follows it: what the model made of it, and what it did."""
+    """Yield each image with the entries that follow it: what the model said and did."""
     shown: tuple[str, ...] = ()
     following: list[Entry] = []
     for entry in entries:

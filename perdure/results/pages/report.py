@@ -51,7 +51,7 @@ async def write_report(journal: Journal, state: RunState, path: Path, most: int)
 
 
 def _of_each_kind(results: list[Result], most: int) -> list[Result]:
-    """Endings take turns, each with and without a reward, so that a rare one is not crowded out."""
+    """Pick evenly from each ending, with and without a reward, so that rare ones are shown."""
     seen = defaultdict[tuple[str, bool], int](int)
     ranked = []
     for result in results:

@@ -14,7 +14,7 @@ from perdure.recipe.yaml_file import parse_yaml
 
 
 def show(source: str, settings: list[Setting]) -> None:
-    """What this prints is itself a recipe."""
+    """Print the resolved recipe, in a form that is itself a valid recipe."""
     layers = resolve(source, settings)
     tree = layers.check().model_dump()
     tree["limits"] = {
@@ -40,7 +40,7 @@ def _lines(tree: Json, layers: Layers, path: tuple[str, ...]) -> Iterator[tuple[
 
 
 def _spelt(value: object) -> str:
-    """Text goes without quotes where it reads back the same."""
+    """Write a value as YAML, leaving the quotes off text that reads back the same."""
     with suppress(BadInput):
         if isinstance(value, str) and parse_yaml(f"key: {value}", "")[0] == {"key": value}:
             return value

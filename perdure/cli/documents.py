@@ -41,9 +41,9 @@ async def _export(folder: Path, output: Path) -> None:
             written.append(await atif.export(journal, state.plan, id, output))
         except OSError:
             raise
-        except Exception as error:  # A fault in one episode costs no other its file.
+        except Exception as error:  # One episode's error must not stop the others.
             faults.append(f"{id}: {one_line(redact(str(error)), 500)}")
-    # One that failed at its seed has no step to tell of.
+    # An episode that failed at its seed has no step to export.
     empty = "" if all(written) else f" {written.count(False):,} had no step, and got no file."
     say(f"Wrote {count(sum(written), 'episode')} to {output}.{empty}")
     if faults:

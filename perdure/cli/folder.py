@@ -1,4 +1,4 @@
-"""A run's output folder: whose it is, and the lock that gives it one writer."""
+"""A run's output folder: its run.json, and the lock that gives it one writer."""
 
 import fcntl
 import json
@@ -21,21 +21,21 @@ from perdure.workers.location import Location
 
 
 class RunFile(Value):
-    """run.json. The journal decides everything; this says where the journal is."""
+    """The content of run.json, which points to the journal. The journal has the run's state."""
 
     format: int = FORMAT
     run: str
     location: Location
     source: str = ""
-    """The recipe's file. `retry` reads it again, with these settings, in this directory."""
+    """`retry` reads this recipe file again, with `settings`, from `directory`."""
     settings: list[Setting] = []
     directory: Path = Path()
     recipe: Json
     folder: Path | None = None
-    """Where this file was written, which tells a copy from its original."""
+    """This file was written in this folder. A copy is recognised by being elsewhere."""
 
     def moved(self, move: Move) -> Self:
-        """With each path that has a counterpart in the project's new place changed to that."""
+        """Give a copy whose paths point to the project's new place, where they exist there."""
         home = move.path(self.location.home)
         location = self.location.model_copy(update={"store": move.store, "home": home})
         return self.model_copy(
@@ -97,7 +97,7 @@ class Folder:
             file.write(content.model_dump_json(indent=1).encode() + b"\n")
 
     def claim(self) -> bool:
-        """Become the folder's one writer until this process ends. False if another is."""
+        """Lock the folder until this process ends. Give False if it has another writer."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:

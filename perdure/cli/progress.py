@@ -15,7 +15,7 @@ _LINE_EVERY = 5
 
 
 class _Tally:
-    """Adds up only what is new, so that a long run costs no more to show than a short one."""
+    """A run's counts. Only new results are added, so a long run is as cheap as a short one."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
@@ -55,12 +55,12 @@ class _Tally:
         return ", ".join(parts)
 
     def _mean_parts(self, failed: int) -> list[str]:
-        """The means take every result, so they are worked out anew only after 1% more have come."""
+        """Describe the means. They read every result, so recompute only after 1% more."""
         # A held score counts as failed, and again when it arrives.
         state = self._state
-        news = 2 * self._seen + len(state.held)
-        if news > 1.01 * self._averaged or (state.over and news != self._averaged):
-            self._means, self._averaged = means(state.results.values()), news
+        changes = 2 * self._seen + len(state.held)
+        if changes > 1.01 * self._averaged or (state.over and changes != self._averaged):
+            self._means, self._averaged = means(state.results.values()), changes
         if (mean := self._means["mean_reward"]) is None:
             return []
         parts = [f"mean reward {figure(mean)}"]
@@ -73,7 +73,7 @@ class _Tally:
 
 @contextmanager
 def progress(state: RunState) -> Iterator[Callable[[], None]]:
-    """Gives a function to call whenever the state may have changed."""
+    """Show progress, and yield a function to call whenever the state may have changed."""
     tally = _Tally(state)
     with (_bar if sys.stdout.isatty() else _lines)(tally, state) as update:
         yield update

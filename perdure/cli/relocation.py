@@ -12,21 +12,21 @@ from perdure.workers.location import Location
 
 @dataclass(frozen=True)
 class Move:
-    """What was under `old` is under `new`."""
+    """A move of a project: the files that were under `old` are now under `new`."""
 
     old: Path
     new: Path
     store: str
 
     def path(self, path: Path) -> Path:
-        """As it was, unless it has come along."""
+        """Give the path's counterpart under `new` if that exists, or else the path itself."""
         if not path.is_relative_to(self.old):
             return path
         now = self.new / path.relative_to(self.old)
         return now if now.exists() else path
 
     def value(self, value: Any) -> Any:
-        """A setting's value, which may be a path, FILE.py:Class, or a mapping that holds those."""
+        """Update the paths in a setting: a path, FILE.py:Class, or a mapping of those."""
         if isinstance(value, dict):
             return {key: self.value(inner) for key, inner in value.items()}
         if not (isinstance(value, str) and value.startswith(f"{self.old}/")):
@@ -36,7 +36,7 @@ class Move:
 
 
 def find_move(location: Location, run: str, folder: Path) -> Move | None:
-    """None if no other journal near `folder` has the run, as when the folder went alone."""
+    """Find the run's journal near `folder`. Give None if the journal has not moved with it."""
     if not location.store.startswith("file:"):
         return None
     old = Path(unquote(urlsplit(location.store).path))

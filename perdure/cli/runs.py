@@ -65,7 +65,7 @@ async def begin(
     *,
     stay: bool = True,
 ) -> int:
-    """Store the draft as the folder's run, and attend to it."""
+    """Store the draft as the folder's run, watch that run, and give the exit status."""
     if resuming:
         await runtime.journal.find(content.run)
     try:

@@ -58,7 +58,7 @@ async def _state(journal: Journal, label: SandboxLabel) -> str:
     if SandboxLabel.of(id, plan.salt).owner != label.owner:
         return UNKNOWN
     episode = await journal.episode(id)
-    # A retry's seed may be at work before it has a record. Its sandbox is named for that place.
+    # A retry's seed may be running with no record yet. Its sandbox is named after its position.
     retried = label.name == SandboxLabel.of(id, plan.salt, str(episode.position)).name
     seeding = retried and (id.task, id.repeat) in (await journal.run(id.run)).running
     return LEFT_OVER if episode.ended and not seeding else IN_USE

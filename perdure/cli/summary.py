@@ -75,7 +75,7 @@ def _desktop_rows(figures: Json) -> dict[str, str]:
 
 
 def _failure_lines(state: RunState) -> list[str]:
-    """One line for each kind of failure, with an example."""
+    """Give one line for each kind of failure, with an example."""
     kinds: dict[str, list[str]] = {}
     for slot, result in state.results.items():
         if failure := result.failure:

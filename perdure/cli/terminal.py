@@ -33,7 +33,7 @@ def clock(seconds: float) -> str:
 
 
 class _Stderr(logging.Handler):
-    """Looks the stream up each time, because the progress bar swaps it to stay below the log."""
+    """A handler that looks up sys.stderr each time, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -52,7 +52,7 @@ def start_logging(verbose: bool) -> None:
 
 
 def run_until_signal(work: Coroutine[Any, Any, T]) -> T | None:
-    """Ctrl-C or SIGTERM cancels the work, and the result is None. A second one exits at once."""
+    """Run the work. Ctrl-C or SIGTERM cancels it and gives None, and a second exits at once."""
 
     async def main() -> T | None:
         task = asyncio.create_task(work)
@@ -70,5 +70,5 @@ def run_until_signal(work: Coroutine[Any, Any, T]) -> T | None:
     # A step makes thousands of short-lived objects, and by default every 700 start a collection.
     gc.freeze()
     gc.set_threshold(20_000)
-    # Not asyncio.run, which would wait for every task, even a step that user code keeps alive.
+    # asyncio.run would wait for every task, even a step that user code keeps alive.
     return uvloop.new_event_loop().run_until_complete(main())

@@ -31,6 +31,6 @@ async def _show(id: EpisodeId, page: Path | None) -> None:
 
 
 def _block(label: str, text: str) -> str:
-    """Indented throughout, so that nothing a model writes can pass for a step of its own."""
+    """Indent every line of the text, so that nothing a model writes can pass for a step."""
     body = textwrap.indent(text, " " * 15, lambda _: True)[15:]
     return f"  {one_line(label, 12):<12} {body}"

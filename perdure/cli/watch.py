@@ -1,4 +1,4 @@
-"""Staying with a run until it is over: writing its files, showing its progress, summing it up."""
+"""Following a run until it is over: writing its files, its progress and its summary."""
 
 import asyncio
 import shlex
@@ -19,7 +19,7 @@ from perdure.workflows import attributes
 
 
 async def watch_run(runtime: Runtime, state: RunState, folder: Folder, *, stay: bool = True) -> int:
-    """The exit status. The caller has claimed the folder."""
+    """Follow the run, and give the exit status. The caller must have claimed the folder."""
     files = OutputFiles(folder.path, state, runtime.outcome, runtime.journal.files(state.plan.run))
     files.open()
     # A large dataset's inputs are written while its first episodes run.
@@ -46,7 +46,7 @@ async def watch_run(runtime: Runtime, state: RunState, folder: Folder, *, stay: 
 
 
 def exit_status(status: int | None) -> int:
-    """`status` is None after Ctrl-C."""
+    """Give the process's exit status. `status` is None after Ctrl-C, which gives 1."""
     if status is None:
         say("Stopped. Finished steps are kept: run the same command again to go on.")
     return 1 if status is None else status

@@ -1,4 +1,4 @@
-"""The seam between steps and any kind of environment: Python, a remote server, a sandbox."""
+"""The interface between steps and any kind of environment: Python, a server, a sandbox."""
 
 import json
 from abc import abstractmethod
@@ -24,47 +24,47 @@ from perdure.recipe.schema import Recipe
 from perdure.sandboxes.sandbox import Workspace
 
 Content: TypeAlias = str | list[Json]
-"""Text, or Responses API content parts."""
+"""Content is text, or a list of Responses API content parts."""
 TIMEOUT = "timeout"
 TOOL_ERROR = "tool_error"
 
 
 @dataclass(frozen=True)
 class Session:
-    """An episode's resources as its last record left them."""
+    """An episode's environment as its last record left it."""
 
     episode: EpisodeId
     position: int
-    """With the episode, this names the step alike on every attempt."""
+    """The episode and this position identify the step, and are the same on every attempt."""
     task: Task
     tools: tuple[Json, ...]
     state: Json
-    """Whatever the environment needs to go on: fields, cookies, a sandbox's id."""
+    """This holds what the environment needs to continue: fields, cookies, a sandbox's id."""
     files: Files
     row: Json = field(default_factory=dict)
-    """The task as Gym's collector would send it, with its sampling and its indices."""
+    """This is the task as Gym's collector would send it, with its sampling and its indices."""
     observation: tuple[Json, ...] = ()
-    """What the seed added to the prompt."""
+    """The seed added these items to the prompt."""
     maybe_repeat: bool = False
-    """Whether an earlier attempt may have done some of the step's work."""
+    """This is true if an earlier attempt may have done some of the step's work."""
     salt: str = ""
-    """A secret of the run's, from which names are made that no other run or agent can guess."""
+    """Names made from this secret of the run cannot be guessed by another run or an agent."""
     prompt: Json = field(default_factory=dict)
-    """The fields of the agent's prompt, if it has one."""
+    """These are the fields of the agent's prompt, if it has one."""
 
 
 @dataclass(frozen=True)
 class SeedResult:
     content: Content | None
-    """What the model is told after the row's prompt, if anything."""
+    """The model is told this after the row's prompt."""
     state: Json
-    """What later steps find in `session.state`."""
+    """Later steps find this in `session.state`."""
     unlabelled: bool = False
-    """The seed may have made something that only its state, not the episode's id, leads back to."""
+    """The seed may have made something that can be found by `state` but not by episode id."""
     stepwise: bool = False
     """The environment takes each whole reply of the model as one call."""
     machine: str | None = None
-    """The one machine that can go on with this session."""
+    """Only this machine can continue the session."""
     agent_limit: float | None = None
 
     def __post_init__(self) -> None:
@@ -78,16 +78,16 @@ class ToolResult:
     invalid: bool = False
     """The call named no tool or did not fit its schema, so nothing ran."""
     error: str | None = None
-    """The kind of mistake that the agent made."""
+    """This names the kind of mistake that the agent made."""
     cause: str | None = None
-    """The user is told this, if a broken tool or too short a limit would look like that mistake."""
+    """The user is told this when a broken tool or a short limit could be behind `error`."""
     turn: tuple[Json, ...] | None = None
     """A stepwise environment answers a reply with these items."""
     ending: str | None = None
-    """The termination, if this call has ended the agent's part."""
+    """If the call has ended the agent's work, this is the termination."""
 
     def __post_init__(self) -> None:
-        # Here, before an agent shortens it and before a replay compares it with the record.
+        # Cut keys out now, before an agent shortens the text or a replay compares it.
         content, turn = cut_and_logged((self.content, self.turn))
         object.__setattr__(self, "content", content)
         object.__setattr__(self, "turn", turn)
@@ -103,22 +103,22 @@ class ToolResult:
 @dataclass(frozen=True)
 class Logged(Verdict):
     logs: bytes = b""
-    """An archive to keep with the episode."""
+    """This archive is stored with the episode."""
 
 
 class EnvironmentBackend(Plugin):
-    """Runs one kind of environment. It is made anew for each step, and holds nothing itself.
+    """A backend runs one kind of environment. It is made anew for each step, and has no state.
 
     Methods raise `Fault` when the step cannot be done. A model's mistake is a result, not a fault.
     """
 
     tools: tuple[Json, ...] = ()
-    """The tools that are offered when the row has none of its own."""
+    """The model is offered these tools when the row has none of its own."""
     traits = EnvironmentTraits()
     dataset_format: ClassVar[str | None] = None
-    """The only format that its tasks come in, if there is one."""
+    """If this is set, the environment's tasks come only in this format."""
     sections: ClassVar[Mapping[str, type[Options]]] = {}
-    """The top-level sections that it adds to a recipe."""
+    """The backend adds these top-level sections to a recipe."""
 
     def __init__(self, recipe: Recipe, connections: Connections) -> None:
         self.recipe, self.connections = recipe, connections
@@ -126,7 +126,7 @@ class EnvironmentBackend(Plugin):
 
     @abstractmethod
     async def seed(self, session: Session) -> SeedResult:
-        """Set up the episode's resources. An earlier attempt may have done so already."""
+        """Set up the episode's environment. An earlier attempt may have done so already."""
 
     @abstractmethod
     async def call(self, session: Session, call: ToolCall) -> ToolResult:
@@ -137,18 +137,18 @@ class EnvironmentBackend(Plugin):
         """Score the episode."""
 
     async def close(self, session: Session) -> None:
-        """Release the resources. This may be called twice, and after a seed that never finished."""
+        """Release the environment. This may be called twice, or after an unfinished seed."""
 
     def state_lost(self, session: Session, step: StepName, fault: Fault) -> bool:
-        """Say whether, after this fault, the step may be tried again only in a rebuilt session."""
+        """Say whether this fault means that the step's next attempt needs a rebuilt session."""
         return fault.kind == FaultKind.SESSION_LOST
 
     def wrecked(self, session: Session) -> ToolResult | None:
-        """Give the result of a call that has cost every session its state, if that is an ending."""
+        """Give the ending for a call that destroys each session it runs in, or None to fail."""
         return None
 
     def workspace(self, session: Session) -> Workspace:
-        """Give the episode's sandbox. A backend with the trait `lends_sandbox` has to."""
+        """Give the episode's sandbox. A backend with the trait `lends_sandbox` needs this."""
         raise NotImplementedError
 
     def check(self) -> None:
@@ -201,12 +201,12 @@ def session_of(
 
 
 def mistake(session: Session, problem: str, kind: str = "bad_arguments") -> ToolResult:
-    """For a call that could not be run."""
+    """Give the result of a call that was invalid, and so was not run."""
     return ToolResult(json.dumps({"error": problem}), session.state, invalid=True, error=kind)
 
 
 def failed(session: Session, kind: str, problem: str, cause: str) -> ToolResult:
-    """For a call that ran and gave no result. Its changes are discarded."""
+    """Give the result of a call that ran but returned nothing. Its changes are discarded."""
     return ToolResult(json.dumps({"error": problem}), session.state, error=kind, cause=cause)
 
 

@@ -26,26 +26,26 @@ _PLACE = re.compile(r"""\b[a-z][a-z0-9+]{0,20}://[^\s'"]+|(?<![\w/)\]])~?/[\w.][
 
 
 class BadValue(Transient):
-    """A fault like any other, until the last try shows that it is the call's own."""
+    """An error that a call's arguments may have caused. If all attempts fail, the model is told."""
 
     def __init__(self, cause: str, error: Exception, arguments: str) -> None:
         super().__init__(FaultKind.ENVIRONMENT_ERROR, cause)
         self.name = type(error).__name__
-        self.for_the_model = f"{self.name}: {_discreet(str(error), arguments)}".removesuffix(": ")
+        self.for_the_model = f"{self.name}: {_redacted(str(error), arguments)}".removesuffix(": ")
 
 
 def is_bad_value(error: Exception) -> bool:
     # This comes first, as a refused certificate is a ValueError too.
     if isinstance(error, OSError):
         return isinstance(error, _PATH_ERRORS) or error.errno == errno.ENAMETOOLONG
-    # These two are slips of the tool's own, unless they come from text that it gave to `eval`.
+    # These two are bugs in the tool, unless they come from text that it gave to `eval`.
     if isinstance(error, NameError | AttributeError):
         return traceback.extract_tb(error.__traceback__)[-1].filename == "<string>"
     return isinstance(error, _ERRORS)
 
 
-def _discreet(text: str, arguments: str) -> str:
-    """Without the worker's variables, paths and URLs, but for those that the model itself sent."""
+def _redacted(text: str, arguments: str) -> str:
+    """Hide the worker's variables, paths and URLs, except those that the model itself sent."""
     text = _PLACE.sub(lambda found: found[0] if found[0] in arguments else "[hidden]", redact(text))
     for value in sorted(os.environ.values(), key=len, reverse=True):
         if len(value) >= 8 and value not in arguments:

@@ -1,4 +1,4 @@
-"""What can be told from an `Environment` class alone, before any episode is paid for."""
+"""Checks of an `Environment` class that need no episode, and so run before any starts."""
 
 import ast
 import inspect

@@ -1,4 +1,4 @@
-"""What a user subclasses to write an environment."""
+"""The base class that a user extends to write an environment."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ def tool(method: F) -> F:
 class Environment(BaseModel):
     """A pydantic model whose fields are the episode's durable state.
 
-    Each step rebuilds the object from its fields and saves them afterwards, so nothing else on
+    Each step recreates the object from its fields and saves them afterwards, so nothing else on
     `self` lasts, and effects outside them happen at least once. Any method may be `async def`.
     """
 
@@ -31,7 +31,7 @@ class Environment(BaseModel):
 
     @property
     def episode_id(self) -> str:
-        """The same for every step and attempt. Name outside resources after it."""
+        """This id is the same for every step and attempt. Name outside resources after it."""
         object.__setattr__(self, "_labelled", True)
         return str(object.__getattribute__(self, "_episode_id"))
 
@@ -41,9 +41,9 @@ class Environment(BaseModel):
     def verify(
         self, task: Task, response: Response
     ) -> float | Verdict | Awaitable[float | Verdict]:
-        """The reward for the episode."""
+        """Give the episode's reward."""
         raise NotImplementedError
 
     def close(self) -> Awaitable[None] | None:
-        """Release whatever lives outside the fields. Called on every path, a failed seed too."""
+        """Release whatever lives outside the fields. This runs even after a failed seed."""
         return None

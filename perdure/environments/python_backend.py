@@ -1,4 +1,4 @@
-"""A user's `Environment` class as resources: rebuilt from its fields for every step."""
+"""The backend for a user's `Environment` class, recreated from its fields for every step."""
 
 import json
 from collections.abc import Iterator

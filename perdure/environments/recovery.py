@@ -1,4 +1,4 @@
-"""What to do when an environment's state is lost: replay its calls, begin again, or give up."""
+"""What to do when an environment's state is lost: rebuild, restart or fail."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from perdure.journal.plan import Plan
 from perdure.journal.record import OUT_OF_TIME, Lost
 
 MAX_LOSSES = 10
-"""So many with no progress between, and the call itself is probably what kills the server."""
+"""After this many losses with no progress between, the call itself probably kills the server."""
 
 
 def loss_of(
@@ -22,7 +22,7 @@ def loss_of(
     sent: bool,
     finished: bool,
 ) -> Lost:
-    """Raises Exhausted if nothing may be done. With `sent`, an unrecorded call may have run."""
+    """Choose a loss's remedy, or raise Exhausted. With `sent`, an unrecorded call may have run."""
     spec, fixed = plan.recipe.environment, plan.traits.environment.fixed
     untouched = not (episode.environment.touched or sent)
     remedy: Literal["replay", "restart", "fail"] = "replay" if untouched else spec.recovery
@@ -38,13 +38,13 @@ def loss_of(
 
 
 def needs_new_agent(episode: EpisodeState, step: StepName) -> bool:
-    """For an agent that owns its loop: it is gone in mid-turn, or did what no replay can redo."""
+    """Say whether an external agent was lost before it ended, or did what no replay can redo."""
     gone = step in ("activate", "seed") and not episode.agent.termination
     return bool((opened := episode.agent.external) and (gone or opened.unrecorded_effects))
 
 
 def check_tries(episode: EpisodeState, fault: Fault, tries: int) -> None:
-    """Each try at a step in doubt has a new session, so Temporal cannot count them."""
+    """Raise Exhausted after too many attempts. Each has a new session, so Temporal cannot count."""
     kinds = (*episode.environment.losses, fault.kind)
     if len(kinds) >= MAX_LOSSES or len(kinds) - kinds.count(FaultKind.SESSION_LOST) >= tries:
         raise Exhausted(
@@ -55,9 +55,9 @@ def check_tries(episode: EpisodeState, fault: Fault, tries: int) -> None:
 def check_restart(
     plan: Plan, episode: EpisodeState, loss: Lost, why: str = "", *, finished: bool
 ) -> None:
-    """Raises Exhausted unless the episode may be sampled again. A loss at the seed is a retry's.
+    """Raise Exhausted unless the episode may restart. Only a retry has a loss at the seed.
 
-    `finished`: the agent has given its answer, or its turn has ended in some other way.
+    `finished` means that the agent has given its answer, or has ended in some other way.
     """
     spec, fixed = plan.recipe.environment, plan.traits.environment.fixed
     kinds = (*episode.environment.losses, loss.fault)

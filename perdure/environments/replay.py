@@ -38,7 +38,7 @@ def words(at: Difference) -> str:
 async def replay(
     backend: EnvironmentBackend, session: Session, records: list[Record], *, strict: bool = True
 ) -> tuple[SeedResult, Difference | None]:
-    """If `strict`, a difference raises Diverged. Otherwise the first is returned."""
+    """Seed and replay the calls. Give the first difference, or if `strict` raise Diverged."""
     first = len(records) - len(since_restart(records))
     seeded = await backend.seed(replace(session, state={}))
     state = seeded.state
@@ -75,7 +75,7 @@ async def replay(
 async def _again(
     backend: EnvironmentBackend, session: Session, call: ToolCall, record: ToolRan
 ) -> ToolResult | None:
-    """None if the call never came back, or raises what it raised before."""
+    """Repeat a recorded call. Give None if it was cut off then, or raises the same error now."""
     if record.cut_off:
         return None
     try:

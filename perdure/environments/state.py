@@ -1,4 +1,4 @@
-"""An environment's fields as JSON. State that would change on the way is refused, not scored."""
+"""Saving an environment's fields as JSON. State that would not come back equal is a fault."""
 
 from perdure.core.errors import FaultKind, Permanent
 from perdure.core.text import one_line, parse_json

@@ -24,7 +24,7 @@ class Tool:
         if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
             raise TypeError("a tool's arguments need names: no *args, **kwargs or /")
         self._names = [parameter.name for parameter in parameters]
-        # Aliases, so that an argument may be called `json`, `schema` or `_id`.
+        # The fields have aliases, so that an argument may be called `json`, `schema` or `_id`.
         fields: dict[str, Any] = {
             f"argument_{n}": _field(parameter, hints.get(parameter.name, Any))
             for n, parameter in enumerate(parameters)
@@ -41,7 +41,7 @@ class Tool:
         }
 
     def bind(self, arguments: str) -> Json:
-        """Keyword arguments for the method. Raises ValueError, in words for the model."""
+        """Give the method's keyword arguments, or raise ValueError worded for the model."""
         try:
             checked = self._arguments.model_validate_json(arguments)
         except ValidationError as invalid:

@@ -1,4 +1,4 @@
-"""Calling a user's method, and turning what it returns or raises into our terms."""
+"""Calling a user's method, and converting what it returns or raises."""
 
 import asyncio
 import base64
@@ -37,13 +37,13 @@ async def invoke(
 
 
 def still_running(episode: EpisodeId) -> list[str]:
-    """A thread cannot be stopped, so a method may outlive the step that gave up on it."""
+    """Name the episode's methods that outlived their step, since a thread cannot be stopped."""
     waiting = [label for future, label in _in_threads.copy().items() if not future.done()]
     return [name for owner, name in waiting if owner == episode]
 
 
 async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) -> Any:
-    """A thread of its own, and a daemon: a method that hangs blocks no pool and no exit."""
+    """Call the function in a new daemon thread, so that a hang blocks neither a pool nor exit."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     _in_threads[future] = label
@@ -66,7 +66,7 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
 
 
 def as_content(value: Any, method: str) -> Content:
-    """Text stays as it is, images become parts, and anything else becomes JSON."""
+    """Convert a returned value: text stays text, images become parts, and the rest becomes JSON."""
     pieces = value if isinstance(value, list | tuple) else [value]
     try:
         if any(isinstance(piece, Image) for piece in pieces):

@@ -23,7 +23,7 @@ PromptSource = Annotated[str, BeforeValidator(_name_or_path), MAY_CHANGE]
 
 
 def checked(fields: Json, known: str) -> Json:
-    """Wording is found by its place in the source, so only a known result can be trusted."""
+    """Raise ValueError unless the digest is `known`, as wording is found only by its position."""
     found = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
     if found != known:
         raise ValueError(f"its digest is {found}, not {known}")
@@ -31,7 +31,7 @@ def checked(fields: Json, known: str) -> Json:
 
 
 def sentence(node: Any, hole: str = "{}") -> str:
-    """A string or an f-string, with `hole` for each value. Any other node gives ""."""
+    """Give a string's or an f-string's text, with `hole` for each value. Other nodes give ""."""
     parts = node.values if isinstance(node, ast.JoinedStr) else [node]
     if not any(isinstance(part, ast.Constant) for part in parts):
         return ""
@@ -39,7 +39,7 @@ def sentence(node: Any, hole: str = "{}") -> str:
 
 
 def assigned(tree: ast.AST, target: str) -> ast.expr:
-    """The first value that is assigned or added to `target`. Raises LookupError."""
+    """Give the first value that is assigned or added to `target`, or raise LookupError."""
     for node in ast.walk(tree):
         match node:
             case ast.Assign([name], value) | ast.AugAssign(name, _, value):
@@ -49,5 +49,5 @@ def assigned(tree: ast.AST, target: str) -> ast.expr:
 
 
 def function(tree: ast.AST, name: str) -> ast.FunctionDef:
-    """Raises LookupError."""
+    """Find the function with this name, or raise LookupError."""
     return [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == name][0]  # noqa: RUF015

@@ -15,7 +15,7 @@ _ROOT = PurePosixPath()
 
 
 def stays_inside(link: PurePosixPath, target: str) -> bool:
-    """`link` is relative to the folder. A `..` after a name is refused: the name may be a link."""
+    """Say whether a link stays in its folder. `..` may not follow a name, which may be a link."""
     parts = PurePosixPath(target).parts
     up = len(list(takewhile("..".__eq__, parts)))
     return not target.startswith("/") and ".." not in parts[up:] and up < len(link.parts)
@@ -45,7 +45,7 @@ def members(
     to: PurePosixPath | None = None,
     origin: PurePosixPath | None = None,
 ) -> Iterator[Member]:
-    """The plain files, folders and inward links at or below `under`, moved to `to`.
+    """Yield the plain files, folders and inward links at or below `under`, moved to `to`.
 
     The archive may come from an agent's sandbox, so all else is left out. If `under` stood at
     `origin` there, a link by full path to something below that is made relative.
@@ -77,7 +77,7 @@ def members(
 
 
 def placed(data: bytes, moves: Iterable[tuple[str, str]]) -> bytes:
-    """An archive to unpack at /, with each source path at its target."""
+    """Give an archive to unpack at /, with each source path moved to its target."""
     return joined(
         member
         for source, target in moves
@@ -86,7 +86,7 @@ def placed(data: bytes, moves: Iterable[tuple[str, str]]) -> bytes:
 
 
 def top_folders(data: bytes) -> list[str]:
-    """The archive's folders that are not inside another of them."""
+    """List the archive's folders that are not inside another of them."""
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
         folders = {PurePosixPath(found.name) for found in archive if found.isdir()} - {_ROOT}
     return sorted(str(folder) for folder in folders if not folders.intersection(folder.parents))

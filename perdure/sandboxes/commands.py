@@ -12,12 +12,12 @@ from perdure.core.text import ending_of
 from perdure.sandboxes.sandbox import HOME, Sandbox, ScriptResult
 
 KEPT = 64 * 1024
-"""Bytes of output, from each end."""
+"""This many bytes are kept from each end of a command's output."""
 _MARK = "PERDURE_AGENT"
-"""The variable by which the processes that an agent started are known."""
+"""This variable identifies the processes that an agent started."""
 _SCRIPT = resources.files(__package__).joinpath("command.sh").read_text()
 _WAIT = 60
-"""Seconds before a waiter reports back, so that no connection has to last as long as a command."""
+"""A waiter reports back after this many seconds, so no connection has to outlast a command."""
 _REPORT = re.compile(rb"^perdure (running|killed|late|\d+) ?(\d*)\n", re.MULTILINE)
 _NO_SHELL = re.compile("not found|no such file|exec format|permission denied", re.IGNORECASE)
 _DISK = re.compile("No space left|Input/output error")
@@ -31,27 +31,27 @@ class Wrecked(Exception):
 @dataclass(frozen=True)
 class Command:
     key: str
-    """Names the command alike on every attempt."""
+    """The key identifies the command, and is the same on every attempt."""
     text: str
     seconds: float
     user: str | None = None
     workdir: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     fenced: bool = True
-    """Whether it is the agent's, and so must not run once the agent is closed."""
+    """A fenced command is the agent's, and so must not run once `fence` has been called."""
 
 
 @dataclass(frozen=True)
 class Result:
     status: int | None
-    """None if it ran out of time."""
+    """The status is None if the command ran out of time."""
     output: str
     dropped: int = 0
-    """How many bytes are missing from the middle of the output."""
+    """This many bytes are missing from the middle of the output."""
 
 
 async def prepare(sandbox: Sandbox, also: str = ":") -> bool:
-    """False if the sandbox has run commands before. `also` is a script to run on the way."""
+    """Ready a sandbox for commands, and run the script `also`. Give False if it has run any."""
     needs, home = "bash tar mkfifo tee head tail wc", shlex.quote(sandbox.home)
     script = f"""
         for program in {needs}; do
@@ -64,7 +64,7 @@ async def prepare(sandbox: Sandbox, also: str = ":") -> bool:
 
 
 async def start(sandbox: Sandbox, command: Command) -> None:
-    """Start it unless an earlier attempt did, as the child of no process of ours."""
+    """Start the command, detached from our processes, unless an earlier attempt did."""
     await sandbox.run("exec bash -s", _script(sandbox, command, 0.01), user=command.user)
 
 
@@ -91,8 +91,8 @@ async def run_once(sandbox: Sandbox, command: Command) -> Result:
 
 
 async def check(sandbox: Sandbox, script: str, answer: bytes) -> None:
-    """Raises Wrecked unless the script, run as root, prints the answer at one of two tries."""
-    # What the agent has left running may kill the first.
+    """Raise Wrecked unless the script, run as root, prints the answer in one of two tries."""
+    # A process that the agent left running may kill the first try.
     for _ in range(2):
         if answer in (ran := await _enter(sandbox, f"set -e\n{script}", b"", "root")).output:
             return
@@ -100,17 +100,17 @@ async def check(sandbox: Sandbox, script: str, answer: bytes) -> None:
 
 
 def gap(dropped: int) -> str:
-    """What stands in an output for its missing middle."""
+    """Give the note that replaces the missing middle of an output."""
     return f"\n[{dropped:,} bytes dropped]\n" if dropped else ""
 
 
 def claimed(key: str) -> str:
-    """A shell condition: whether the command with this key has been started."""
+    """Give a shell condition that holds once the command with this key has been started."""
     return f"[ -e {HOME}/commands/{key}/claim ]"
 
 
 async def fence(sandbox: Sandbox) -> None:
-    """Stop any command of the agent's that is running, and all that come late. Not its services."""
+    """Kill the agent's running commands, and block later ones. Its background jobs stay."""
     home = shlex.quote(sandbox.home)
     # On the host, the number of a group that is long gone may be a stranger's by now.
     ours = ":" if sandbox.home == HOME else f"{_marked(sandbox)} -q /proc/$group/environ"
@@ -126,7 +126,7 @@ async def fence(sandbox: Sandbox) -> None:
 
 
 async def stop_services(sandbox: Sandbox, user: str | None) -> None:
-    """Kill what the agent's commands have left running, but for any that dropped our variable."""
+    """Kill the processes that the agent left running, unless they have unset PERDURE_AGENT."""
     script = f"""
         for round in 1 2 3 4 5; do
             found=$({_marked(sandbox)} -l /proc/[0-9]*/environ | cut -d/ -f3)

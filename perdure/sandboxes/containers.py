@@ -181,7 +181,7 @@ class Containers(SandboxProvider):
         await self._engine("start", container)
 
     async def _healthy(self, id: str, name: str, service: Service, image: str) -> None:
-        """Checked from here, since podman runs no check on a machine without systemd."""
+        """Run a service's health check from here, since podman runs none without systemd."""
         if (health := service.health or await self._images.health(image)) and health.script:
             try:
                 await Sandbox(self, id).healthy(health, f"the health check of {name}", name)

@@ -19,7 +19,7 @@ _STATUSES: dict[type[Exception], int] = {
     e2b.InvalidArgumentException: 400,
 }
 _RECENT = hasattr(e2b, "ServiceBusyException")
-"""Version 2.46, which older servers need, has neither that, nor retries, nor a sandbox's size."""
+"""Version 2.46, which older servers need, lacks that exception, retries and sandbox sizes."""
 if _RECENT:
     _STATUSES[e2b.ServiceBusyException] = 503
 

@@ -12,7 +12,7 @@ ENGINES = ("podman", "docker")
 
 
 def installed(wanted: str | None = None) -> str | None:
-    """Chosen by PATH alone, so that a daemon's outage never moves an episode to the other."""
+    """Choose the engine by PATH alone, so a daemon's outage never moves an episode to the other."""
     return next((name for name in ([wanted] if wanted else ENGINES) if shutil.which(name)), None)
 
 
@@ -34,7 +34,7 @@ class Engine:
         return await run_program(self.name, *arguments, stdin=stdin, limit=limit, merged=merged)
 
     async def __call__(self, *arguments: str) -> str:
-        """A change is seen through even if its caller is cancelled: half a container is litter."""
+        """Run a command to its end even if cancelled, so that no container is left half made."""
         ran = await asyncio.shield(self.run(*arguments))
         if ran.status:
             await self.check()

@@ -24,7 +24,7 @@ def inside(folder: Path, path: Path) -> Path:
 
 
 def archive_of(folder: Path, name: str) -> bytes:
-    """Of `name` in `folder`, which no link may leave. Raises ValueError."""
+    """Pack `folder`/`name`, or raise ValueError. No link may lead out of `folder`."""
     files = list(_bounded(_walk(folder, folder / name, PurePosixPath(), ()), name))
     return archives.joined(_member(name, inner, path) for inner, path in files)
 
@@ -32,7 +32,7 @@ def archive_of(folder: Path, name: str) -> bytes:
 def _walk(
     folder: Path, path: Path, inner: PurePosixPath, above: tuple[Path, ...]
 ) -> Iterator[tuple[PurePosixPath, Path]]:
-    """A link within the part stays one. A link to elsewhere in the task gives way to a copy."""
+    """Yield the paths to pack. A link within them stays, and one elsewhere becomes a copy."""
     real = inside(folder, path)
     if path.is_symlink() and archives.stays_inside(inner, str(path.readlink())):
         yield inner, path
@@ -61,7 +61,7 @@ def _bounded(
 
 
 def _member(part: str, inner: PurePosixPath, path: Path) -> archives.Member:
-    """Without owners and times, so that the same files give the same digest anywhere."""
+    """Make a member without owner or time, so that the same files give the same digest."""
     info, _ = archives.entry(str(inner), b"", 0o755)
     if path.is_symlink():
         info.type, info.linkname = tarfile.SYMTYPE, str(path.readlink())

@@ -1,4 +1,4 @@
-"""A folder on the worker's own machine, where commands run as in a sandbox. It is no boundary."""
+"""A folder on the worker's machine, where commands run as in a sandbox but with no isolation."""
 
 import os
 import shlex

@@ -23,7 +23,7 @@ class Images:
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def get(self, image: str | Build, spec: SandboxSpec, fetch: Fetch) -> str:
-        """A built image is named after what went into it, so every run and repeat shares it."""
+        """Pull or build an image. A build is named after its inputs, so all runs share it."""
         made_of = hashlib.sha256(f"{spec.files} {image}".encode()).hexdigest()[:24]
         name = image if isinstance(image, str) else f"localhost/perdure-task:{made_of}"
         async with self._locks[name]:
@@ -35,7 +35,7 @@ class Images:
         return name
 
     async def health(self, image: str) -> Health | None:
-        """The check that the image's HEALTHCHECK line gave it."""
+        """Give the check in the image's HEALTHCHECK line, if it has one."""
         about = json.loads(await self._engine("image", "inspect", image))[0]
         check = about.get("Healthcheck") or about["Config"].get("Healthcheck") or {}
         kind, *words = check.get("Test") or ["NONE"]

@@ -15,7 +15,7 @@ _SEND = (
 
 
 def socket_in(container: str, pid: int) -> socket.socket:
-    """A helper enters that network, makes the socket and hands it back. This blocks."""
+    """Make a socket in the container's network, through a helper process. This blocks."""
     as_its_owner = ["--user", "--preserve-credentials"] if os.geteuid() else []
     helper = ["nsenter", f"--target={pid}", "--net", *as_its_owner, sys.executable, "-ISc", _SEND]
     ours, theirs = socket.socketpair()

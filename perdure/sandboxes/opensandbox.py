@@ -23,12 +23,12 @@ from perdure.sandboxes.spec import SandboxSpec
 
 _STARTING = timedelta(minutes=10)
 _ENDED = ("Stopping", "Terminated", "Failed")
-# It logs each error that it then raises.
+# The SDK logs each error that it then raises.
 logging.getLogger("opensandbox").setLevel(logging.CRITICAL)
 
 
 class _Transport(httpx.AsyncBaseTransport):
-    """The SDK's own transport ignores HTTPS_PROXY, and retries. A client's does neither."""
+    """A transport that, unlike the SDK's own, obeys HTTPS_PROXY and never retries."""
 
     def __init__(self) -> None:
         self._clients: dict[str | None, httpx.AsyncClient] = {}

@@ -17,14 +17,14 @@ _ENGINE_SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "CONTAINER_HOST", "CONTAINE
 
 
 def this_machine() -> str:
-    """The same for every worker that sees the same containers, and after a restart."""
+    """Give a lasting id that is the same for every worker that sees the same containers."""
     facts = [socket.gethostname(), os.getuid(), *map(os.environ.get, _ENGINE_SETTINGS)]
     name = os.environ.get("PERDURE_MACHINE") or repr(facts)
     return hashlib.sha256(name.encode()).hexdigest()[:12]
 
 
 def pool_for(pools: Pools, gpus: int) -> Pool:
-    """Raises ValueError."""
+    """Give the pool for a task with this many GPUs, or raise ValueError."""
     name = "gpu" if gpus else "cpu"
     if pool := pools.gpu if gpus else pools.cpu:
         return pool
@@ -35,7 +35,7 @@ def pool_for(pools: Pools, gpus: int) -> Pool:
 
 
 def check(pool: Pool, spec: SandboxSpec) -> None:
-    """Raises ValueError for what the pool cannot honour."""
+    """Raise ValueError for what the pool cannot honour."""
     types = [kind.lower() for kind in spec.gpu_types]
     if spec.gpus and types and (pool.gpu_type or "").lower() not in types:
         raise ValueError(
@@ -46,7 +46,7 @@ def check(pool: Pool, spec: SandboxSpec) -> None:
 
 
 async def remove_all(provider: Callable[[], SandboxProvider], owner: str, state: Json) -> None:
-    """Every fault here uses up a try, so a provider that is down cannot hold back a score."""
+    """Remove an owner's sandboxes. An outage uses up attempts, so it cannot hold back a score."""
     left = {state.get("sandbox") or "whatever the seed made"}
     try:
         found = {each.id for each in await provider().find(owner)}

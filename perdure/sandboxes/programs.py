@@ -19,7 +19,7 @@ async def run_program(
     merged: bool = False,
     env: Mapping[str, str] | None = None,
 ) -> ScriptResult:
-    """`merged` keeps the end of both streams together, as the errors."""
+    """Run a program. With `merged`, give the end of both its streams together as `errors`."""
     # In a session of its own, so that Ctrl-C at the terminal does not reach it.
     process = await asyncio.create_subprocess_exec(
         *words,

@@ -1,4 +1,4 @@
-"""What the hosted providers share: one prebuilt image, an expiry, and commands that speak text."""
+"""What the hosted providers share: one prebuilt image, an expiry, and text-only commands."""
 
 import asyncio
 import base64
@@ -35,7 +35,7 @@ from perdure.sandboxes.spec import SandboxSpec
 
 _INLINE = 64 * 1024
 _IDLE = 24 * 3600
-"""Seconds without a step after which a sandbox is left to expire."""
+"""After this many seconds without a step, a sandbox is left to expire."""
 _STATUS = re.compile(r"\[perdure (\d+)\]")
 
 
@@ -44,7 +44,7 @@ Url = Annotated[str, AfterValidator(check_provider_url)]
 
 class Remote(SandboxProvider):
     KEY: str
-    """The variable that holds the API key, unless the recipe names another."""
+    """This variable holds the API key, unless the recipe names another."""
 
     class Options(plugins.Options):
         url: Annotated[Url | None, MAY_CHANGE] = None
@@ -57,7 +57,7 @@ class Remote(SandboxProvider):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._used: dict[str, float] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._renewers: dict[str, asyncio.Task[None]] = {}
 
     @classmethod
     def check(cls, spec: SandboxSpec) -> None:
@@ -74,8 +74,8 @@ class Remote(SandboxProvider):
     async def run(
         self, id: str, script: str, stdin: bytes, user: str | None, service: str, limit: int
     ) -> ScriptResult:
-        """Bytes travel as base64, and are capped before they leave the sandbox."""
-        self._keep(id)
+        """Run a script. Bytes travel as base64, and are capped before they leave the sandbox."""
+        self._keep_alive(id)
         try:
             with self._faults():
                 feed = f"echo {base64.b64encode(stdin).decode()} | base64 -d"
@@ -105,22 +105,22 @@ class Remote(SandboxProvider):
         return [each for each in found if owner in (None, each.label.owner)]
 
     async def remove(self, id: str) -> None:
-        if keeper := self._keepers.pop(id, None):
-            keeper.cancel()
+        if renewer := self._renewers.pop(id, None):
+            renewer.cancel()
         with suppress(SandboxGone), self._faults(about=id):
             await self._kill(id)
 
     async def aclose(self) -> None:
-        while self._keepers:
-            self._keepers.popitem()[1].cancel()
+        while self._renewers:
+            self._renewers.popitem()[1].cancel()
 
-    def _keep(self, id: str) -> None:
+    def _keep_alive(self, id: str) -> None:
         self._used[id] = time.monotonic()
-        if id not in self._keepers:
-            self._keepers[id] = asyncio.create_task(self._keep_renewing(id))
+        if id not in self._renewers:
+            self._renewers[id] = asyncio.create_task(self._keep_renewing(id))
 
     async def _keep_renewing(self, id: str) -> None:
-        """Between steps too: a model call or a pause can outlast the expiry."""
+        """Renew a sandbox even between steps, as a model call or a pause can outlast it."""
         try:
             while time.monotonic() < self._used[id] + _IDLE:
                 try:
@@ -132,7 +132,7 @@ class Remote(SandboxProvider):
                 else:
                     await asyncio.sleep(self.options.expiry / 10)
         finally:
-            self._keepers.pop(id, None)
+            self._renewers.pop(id, None)
             self._used.pop(id, None)
 
     @property
@@ -164,14 +164,14 @@ class Remote(SandboxProvider):
 
     @abstractmethod
     def _status(self, error: Exception) -> int | None:
-        """The HTTP status that an error of the SDK's stands for. None if nothing answered."""
+        """Give the HTTP status that an SDK error stands for, or None if nothing answered."""
 
     @abstractmethod
     async def _create(self, label: SandboxLabel, spec: SandboxSpec, image: str) -> str: ...
 
     @abstractmethod
     async def _run(self, id: str, line: str, user: str | None) -> tuple[str, str]:
-        """Its output and its errors."""
+        """Run a shell line, and give its standard output and standard error."""
 
     @abstractmethod
     async def _write(self, id: str, path: str, data: bytes) -> None: ...
@@ -181,7 +181,7 @@ class Remote(SandboxProvider):
 
     @abstractmethod
     async def _list(self, tags: dict[str, str]) -> dict[str, dict[str, str]]:
-        """The tags of each live sandbox that has these, by its id."""
+        """Map the id of each live sandbox that has these tags to all of its tags."""
 
     @abstractmethod
     async def _kill(self, id: str) -> None: ...

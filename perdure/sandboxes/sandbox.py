@@ -1,4 +1,4 @@
-"""The seam between environments and whatever provides their sandboxes."""
+"""The interface between environments and the providers of their sandboxes."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ from perdure.sandboxes.spec import MAIN, Health, SandboxSpec
 HOME = "/.perdure"
 MIB = 1024 * 1024
 Fetch: TypeAlias = Callable[[str], Awaitable[bytes]]
-"""Gives the archive with this digest."""
+"""This function gives the archive that has a digest."""
 
 
 class SandboxGone(Transient):
@@ -30,13 +30,13 @@ class SandboxGone(Transient):
 
 
 class SandboxLabel(NamedTuple):
-    """On a sandbox from the moment that it exists, so that no crash can lose track of it."""
+    """A label that a sandbox has from its creation, so that no crash can lose track of it."""
 
     episode: str
     owner: str
-    """Tells the episode from one with the same id in another journal."""
+    """The owner tells the episode from one with the same id in another journal."""
     name: str
-    """The same on every attempt to create it."""
+    """The name is the same on every attempt to create the sandbox."""
 
     @classmethod
     def of(cls, episode: EpisodeId, salt: str, purpose: str = "") -> Self:
@@ -50,7 +50,7 @@ class SandboxLabel(NamedTuple):
 
     @property
     def tags(self) -> dict[str, str]:
-        """Some providers keep these as Kubernetes labels, which hold 63 characters."""
+        """Give the label as tags of up to 63 characters, the limit of a Kubernetes label."""
         return {f"perdure-{k}": v[-63:].lstrip("-_.") for k, v in self._asdict().items()}
 
 
@@ -73,13 +73,13 @@ class Shell(Protocol):
 
 
 class SandboxProvider(Plugin):
-    """Makes sandboxes and runs scripts in them. A worker keeps one for each pool of a recipe.
+    """A provider makes sandboxes and runs scripts in them. A worker keeps one for each pool.
 
     Methods raise `Fault`: `Unavailable` to wait, `Transient` to try again, `Permanent` to fail.
     """
 
     local: ClassVar[bool] = False
-    """Whether only this machine can reach its sandboxes."""
+    """This is true if only this machine can reach the provider's sandboxes."""
 
     def __init__(self, pool: Pool) -> None:
         self.name, self.options = short_name(pool.provider), pool.options(self.Options)
@@ -88,7 +88,7 @@ class SandboxProvider(Plugin):
     def check(cls, spec: SandboxSpec) -> None:
         """Raise ValueError, before the run, for whatever the provider cannot honour.
 
-        By default that is all but one prebuilt image with no GPU and an open network.
+        By default, a provider honours only one prebuilt image with no GPU and an open network.
         """
         check_one_image(spec)
         if spec.network != "public":
@@ -138,7 +138,7 @@ class Sandbox:
     provider: Shell
     id: str
     home: str = HOME
-    """Where it keeps what is ours."""
+    """Perdure keeps its own files in this folder of the sandbox."""
 
     async def run(
         self,
@@ -149,11 +149,11 @@ class Sandbox:
         service: str = MAIN,
         limit: int = MIB,
     ) -> ScriptResult:
-        """For scripts that are safe to run twice. All others go through `commands`."""
+        """Run a script that is safe to run twice. All others go through `commands`."""
         return await self.provider.run(self.id, script, stdin, user, service, limit)
 
     async def must(self, what: str, script: str, stdin: bytes = b"") -> bytes:
-        """Run a script of ours, as root."""
+        """Run one of Perdure's own scripts as root, and raise Transient if it fails."""
         ran = await self.run(f"set -e\n{script}", stdin, user="root")
         if ran.status:
             raise Transient(
@@ -165,7 +165,7 @@ class Sandbox:
     async def healthy(
         self, health: Health, what: str, service: str = MAIN, user: str | None = None
     ) -> str:
-        """The check's output, once it passes."""
+        """Repeat a health check until it passes, and give its output."""
         deadline = time.monotonic() + health.patience
         while True:
             last_try = time.monotonic() > deadline

@@ -1,10 +1,10 @@
-"""What a sandbox is to be, in terms that no provider owns."""
+"""The description of a sandbox, independent of any provider."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 MAIN = "main"
-"""The service in which the agent works. Any others are its sidecars."""
+"""The agent works in this service. Any others are its sidecars."""
 Condition: TypeAlias = Literal[
     "service_started", "service_healthy", "service_completed_successfully"
 ]
@@ -13,7 +13,7 @@ Network: TypeAlias = Literal["public", "no-network", "allowlist"]
 
 @dataclass(frozen=True)
 class Build:
-    """Paths are inside the spec's files."""
+    """How to build an image. The paths are inside the spec's files."""
 
     context: str = "."
     dockerfile: str = "Dockerfile"
@@ -24,10 +24,10 @@ class Build:
 @dataclass(frozen=True)
 class Health:
     script: str
-    """An empty one turns the image's own check off."""
+    """An empty script turns the image's own check off."""
     timeout: float
     patience: float
-    """For how long it may go on failing."""
+    """The check may go on failing for this many seconds."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,21 @@ class Service:
     health: Health | None = None
     after: dict[str, Condition] = field(default_factory=dict)
     networks: dict[str, tuple[str, ...]] = field(default_factory=lambda: {"default": ()})
-    """Each network that it joins, with its other names there."""
+    """This maps each network that the service joins to its aliases there."""
     volumes: tuple[str, ...] = ()
-    """As NAME:PATH[:ro]. The services of one sandbox share them."""
+    """Each volume is NAME:PATH[:ro]. The services of one sandbox share them."""
     copies: tuple[tuple[str, str], ...] = ()
-    """Paths in the spec's files, each with where the service gets its own copy."""
+    """Each pair is a path in the spec's files, and where the service gets its own copy."""
     flags: tuple[str, ...] = ()
-    """Options that Docker and podman spell alike."""
+    """These are command-line options that Docker and podman spell alike."""
 
 
 @dataclass(frozen=True)
 class SandboxSpec:
     services: dict[str, Service]
-    """In the order in which they start."""
+    """The services start in this order."""
     files: str = ""
-    """The digest of the archive that builds and copies read."""
+    """Builds and copies read the archive that has this digest."""
     build_seconds: float = 600
     gpus: int = 0
     gpu_types: tuple[str, ...] = ()
@@ -64,10 +64,10 @@ class SandboxSpec:
     closed_networks: frozenset[str] = frozenset()
     composed: bool = False
     ready: Health | None = None
-    """A check to pass in the main service, once all have started."""
+    """This check must pass in the main service, once all services have started."""
 
     unpack: bool = False
-    """Whether the files belong in the working directory, as no build will put them anywhere."""
+    """If true, the files go in the working directory, as no build will put them anywhere."""
 
     @property
     def one_shots(self) -> set[str]:

@@ -20,7 +20,7 @@ def passed_variables(recipe: Recipe) -> dict[str, str]:
 
 
 def hidden(text: str, variables: dict[str, str]) -> str:
-    """Without any key, be it in a variable that the sandbox was given or in another."""
+    """Hide every key in the text, whether or not the sandbox was given its variable."""
     for name, value in variables.items():
         if keys.is_key(value, surely=keys.marks_a_secret(name)):
             text = text.replace(value, f"[{name}]")
@@ -28,7 +28,7 @@ def hidden(text: str, variables: dict[str, str]) -> str:
 
 
 def as_logs(members: Iterable[archives.Member], variables: dict[str, str]) -> bytes:
-    """Plain files only, since they are unpacked on the user's machine. The first of a name wins."""
+    """Pack logs for the user's machine: only plain files, without keys, the first of each name."""
     files: dict[str, bytes] = {}
     for info, data in members:
         if info.isreg():

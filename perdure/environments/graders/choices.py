@@ -1,4 +1,4 @@
-"""Which option a few words choose, however Markdown and LaTeX dress them."""
+"""Reading which option a few words choose, whatever their Markdown or LaTeX formatting."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 UNDECIDED = "?"
-"""The words offer two options, or one's letter with another's text. No earlier answer stands."""
+"""The words offer two options, or one's letter with another's text. That voids earlier answers."""
 
 DRESS = re.compile(
     r"\\(?:boxed|fbox|text(?!color)[a-z]*|math[a-z]+|boldsymbol|bm|mbox|emph|underline)\s*\{"
@@ -58,10 +58,10 @@ def undressed(text: str) -> str:
 @dataclass(frozen=True)
 class Options:
     texts: dict[str, str]
-    """Each capital letter's text. Of options with one text, the first answers for them all."""
+    """This maps each capital letter to its text. If options share a text, the first is chosen."""
 
     def chosen(self, words: str, *, by_text: bool = True, loosely: bool = False) -> str | None:
-        """Gives a letter, UNDECIDED or None. `loosely` lets any word follow the letter."""
+        """Give the chosen letter, UNDECIDED or None. `loosely` lets any word follow it."""
         if len(words) > _MAX_CHOICE:
             return None
         led = _LEAD.sub("", undressed(words))
@@ -81,7 +81,7 @@ class Options:
         return OTHER_SCRIPTS.get(letter) or unicodedata.normalize("NFKC", letter).upper()
 
     def hedged(self, letter: str, before: str, after: str) -> bool:
-        """Whether another letter is offered right beside this one, as in "A or" and "/C"."""
+        """Say whether another letter is offered beside this one, as in "A or" and "/C"."""
         left = re.search(rf"{_LETTER}\W{{0,3}}(?:{_OR}|/)\W*(?i:final )?$", undressed(before[-80:]))
         right = re.match(
             rf"\W*?(?:{_OR}|/|(?:,|&|and)(?=\W*\w(?! \w)))\W*{_LETTER}",
@@ -90,7 +90,7 @@ class Options:
         return any(self._is_rival(found[1], letter) for found in (left, right) if found)
 
     def _named(self, words: str) -> str | None:
-        """Case counts first, as it is all that tells "Co" from "CO"."""
+        """Find the option with this text. Try exact case first, to tell "Co" from "CO"."""
         for form in (str.strip, _plain, _folded):
             fitting = [k for k, text in self.texts.items() if text and form(text) == form(words)]
             if fitting and form(words):

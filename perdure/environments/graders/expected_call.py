@@ -59,7 +59,7 @@ class ExpectedCall(Grader):
     exact_words: int = Field(4, ge=1)
     """An expected text of up to this many words is a name, in which every word matters."""
     word_overlap: float = Field(0.1, ge=0, le=0.5)
-    """Shared words over the words of both texts, which makes 0.5 for equal ones."""
+    """Longer texts match if their shared words are this share of all words (0.5 if equal)."""
     float_tolerance: float = Field(1e-6, ge=0, allow_inf_nan=False)
     extra_calls: Literal["none", "other_tools", "any"] = "other_tools"
     """With `any`, a model wins by trying a tool with every argument that it can think of."""
@@ -129,7 +129,7 @@ class ExpectedCall(Grader):
 
 
 def _each_gets_its_own(fits: list[set[int]]) -> bool:
-    """A call may fit several expectations, so one that is taken may have to be passed along."""
+    """Say whether each expected call can be paired with a different call that fits it."""
     owners: dict[int, int] = {}
 
     def place(wanted: int, tried: set[int]) -> bool:

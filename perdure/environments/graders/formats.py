@@ -1,4 +1,4 @@
-"""A model's text as data. Where a format leaves a value's type open, the schema supplies it."""
+"""Parsing a model's text. Where a format leaves a value's type open, the schema supplies it."""
 
 import csv
 import datetime
@@ -30,7 +30,7 @@ class _Either:
 
 
 class _Loader(yaml.SafeLoader):
-    """Where YAML 1.1 and 1.2 disagree, as on `no`, 12:30 and 1e3, either reading will do."""
+    """A loader that keeps both readings where YAML 1.1 and 1.2 disagree: `no`, 12:30, 1e3."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         if not isinstance(node, yaml.ScalarNode) or node.style:
@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
         return _Either((text, value)) if old_flag or old_number else value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """A schema's properties have names, so a key such as 1990 or `on` stays text."""
+        """Keep every key as text, even 1990 or `on`, since a schema's property names are."""
         self.flatten_mapping(node)
         if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
             raise ValueError("A key is not text.")
@@ -55,11 +55,11 @@ class _Loader(yaml.SafeLoader):
 
 @dataclass
 class _Typing:
-    """It gives each value the first reading that fits. If none does, validation will object."""
+    """This gives each value the first reading that fits. If none does, validation fails later."""
 
     schema: Schema
     form: str
-    # Each branch of a schema reads the same nodes, which would take exponential time.
+    # Each branch of a schema reads the same nodes, which takes exponential time without a cache.
     _known: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)
 
     def typed(self, node: Any, schemas: list[Any]) -> Any:
@@ -92,7 +92,7 @@ class _Typing:
             yield from self._single(node, shape)
 
     def _is_nullable(self, schemas: list[Any]) -> bool:
-        """A schema that names no type allows null too, but only by saying nothing."""
+        """Say whether a schema allows null explicitly, and not just by naming no type."""
         return any(
             any(map(shape.every, ("type", "enum", "const"))) and self.schema.holds(None, shape)
             for shape in self.schema.shapes(schemas)
@@ -108,7 +108,7 @@ class _Typing:
 
     def _single(self, node: Any, shape: Shape) -> Iterator[Any]:
         if isinstance(node, dict):
-            # TOML has no null but to leave the key out.
+            # TOML can express null only by leaving the key out.
             names = shape.names if self.form == "toml" else []
             absent = {name: None for name in names if self._is_nullable(shape.of(name))}
             yield absent | {name: self.typed(v, shape.of(name)) for name, v in node.items()}
@@ -197,7 +197,7 @@ _PARSERS: dict[str, Callable[[str, Schema], Any]] = {
 
 
 def parse(text: str, form: str, schema: Schema) -> Any:
-    """Each format's parser raises its own errors."""
+    """Parse the text in the format `form`. Each format's parser raises its own errors."""
     text = text.strip("\ufeff")
     if form == "json":
         return strict_json(text)

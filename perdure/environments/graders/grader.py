@@ -15,11 +15,11 @@ from perdure.environments.environment import Environment
 
 class Grader(Environment):
     Row: ClassVar[type[BaseModel]]
-    """The fields that it needs. Every row is held to them before the run."""
+    """This model has the fields that the grader needs. Every row is checked before the run."""
 
     @classmethod
     def read(cls, row: Mapping[str, Any]) -> Any:
-        """Raises ValueError, naming the field, for a row that no reply could win."""
+        """Parse a row. Raise ValueError, naming the field, if no reply could win it."""
         try:
             return cls.Row.model_validate({k: row[k] for k in cls.Row.model_fields if k in row})
         except ValidationError as invalid:
@@ -37,19 +37,19 @@ class Grader(Environment):
         raise NotImplementedError
 
     def _masked(self, error: Exception, kind: str = "row_error") -> Verdict:
-        """A broken row is no mistake of the model's."""
+        """Give a masked verdict, since a broken row is not the model's mistake."""
         info = {"error_type": kind, "error_message": one_line(str(error), 200), "no_answer": False}
         return Verdict(0, mask_sample=True, info=info)
 
 
 def said(response: Response) -> str:
-    """All that the model said, less its reasoning, with each message on lines of its own."""
+    """Give all the model's messages, each starting on a new line, without its reasoning."""
     messages = (item for item in response.output if item["type"] == "message" and by_model(item))
     return "\n".join(text_of(message["content"]) for message in messages)
 
 
 def strict_json(text: str) -> Any:
-    """Raises ValueError, also for the NaN and Infinity that Python would let through."""
+    """Parse JSON or raise ValueError. Unlike json.loads, refuse NaN and Infinity."""
 
     def refuse(word: str) -> NoReturn:
         raise ValueError(f"{word} is not JSON")
@@ -61,12 +61,12 @@ def strict_json(text: str) -> Any:
 
 
 def arguments_of(text: str) -> Any:
-    """Some servers send nothing at all for a call that has no arguments."""
+    """Parse a call's arguments. Some servers send an empty string when there are none."""
     return strict_json(text.strip() or "{}")
 
 
 def offered(params: Any) -> list[str]:
-    """The names of a row's tools, if all of them are functions."""
+    """Give the names of a row's tools, or [] unless all of them are functions."""
     tools = params.get("tools") if isinstance(params, Mapping) else None
     if not tools or not all(isinstance(t, Mapping) and t.get("type") == "function" for t in tools):
         return []
@@ -74,7 +74,7 @@ def offered(params: Any) -> list[str]:
 
 
 def check_offered(field: str, name: str, params: Any) -> None:
-    """A row that lists no functions may describe them in its prompt, so it passes."""
+    """Raise ValueError if the row lists functions but not this one. A prompt may list them."""
     if (names := offered(params)) and name not in names:
         raise ValueError(
             f"{field}: the row does not offer the tool {name!r}. Add it to "

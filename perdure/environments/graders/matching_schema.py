@@ -44,13 +44,13 @@ class _Row(BaseModel):
 
 
 class _Miss(Exception):
-    """Its arguments are the row's error_type and error_message."""
+    """A reply that does not match. The arguments are the row's error_type and error_message."""
 
 
 class MatchingSchema(Grader):
     Row = _Row
     fences: bool = False
-    """Whether the data may stand in a Markdown code block. Many a task forbids just that."""
+    """This allows the data to be in a Markdown code block, which many tasks forbid."""
 
     def _grade(self, row: _Row, response: Response) -> Verdict:
         schema = _schema(row.schema_str, row.form)
@@ -72,7 +72,7 @@ class MatchingSchema(Grader):
 
     def _check_text(self, text: str, form: str, schema: "Schema") -> None:
         try:
-            # The whole comes first, as one of its strings may hold a code block.
+            # Try the whole text first, as one of its strings may hold a code block.
             _check(_parsed(text, form, schema), schema)
         except _Miss:
             if not self.fences or (block := _last_block(text, form)) is None:
@@ -82,7 +82,7 @@ class MatchingSchema(Grader):
 
 @lru_cache(maxsize=256)
 def _schema(source: str, form: str) -> "Schema":
-    # Imported here, as they would add a fifth of a second to the start of every run.
+    # At the top, these imports would add a fifth of a second to the start of every run.
     from perdure.environments.graders.schemas import Schema
     from perdure.environments.graders.winnable import obstacle
 
@@ -115,12 +115,12 @@ def _parsed(text: str, form: str, schema: "Schema") -> Any:
         raise _Miss("empty_response", "The model said nothing.")
     try:
         return parse(text, form, schema)
-    except Exception as error:  # Each format's parser has its own.
+    except Exception as error:  # Each format's parser raises its own errors.
         raise _Miss("parse_error", error) from None
 
 
 def _last_block(text: str, form: str) -> str | None:
-    """Only one block is tried, so offering several gains nothing. An open one was cut off."""
+    """Give only the last code block, so offering several gains nothing. None means no whole one."""
     blocks: dict[str, str | None] = {}
     lines = iter(text.split("\n"))
     for opening in filter(None, map(_FENCE.fullmatch, lines)):

@@ -33,7 +33,7 @@ class Shape:
     @property
     def kinds(self) -> frozenset[str]:
         if not any(map(self.every, ("type", "enum", "const"))):
-            # To the letter, a schema with properties and no type is also met by a sentence.
+            # Strictly, a schema with properties and no type would accept a plain string too.
             if self.every("properties") or self.every("required"):
                 return frozenset({"object"})
             if self.every("items"):
@@ -46,12 +46,12 @@ class Shape:
 
     @property
     def names(self) -> list[str]:
-        """The properties that an object must have."""
+        """List the properties that an object must have."""
         listed = [k for part in self.every("properties") for k in part if part[k] is not False]
         return list(dict.fromkeys(listed + [k for part in self.every("required") for k in part]))
 
     def allows(self, name: str) -> bool:
-        """Whether an object may have a property that is not among the names."""
+        """Say whether an object may have this property although it is not in `names`."""
         conditional = [p for p in self.every("then") + self.every("else") if isinstance(p, dict)]
         return (
             not self.every("properties")
@@ -62,7 +62,7 @@ class Shape:
         )
 
     def of(self, name: str) -> list[Any]:
-        """The schemas for one property."""
+        """Give the schemas that apply to one property."""
         schemas = []
         for part in self.parts:
             own = [s for p, s in part.get("patternProperties", {}).items() if re.search(p, name)]
@@ -72,7 +72,7 @@ class Shape:
         return schemas
 
     def at(self, index: int) -> list[Any]:
-        """The schemas for one member of an array."""
+        """Give the schemas that apply to one member of an array."""
         schemas = []
         for part in self.parts:
             first, others = part.get("prefixItems", []), part.get("items", True)
@@ -84,13 +84,13 @@ class Shape:
 
 class Schema:
     def __init__(self, source: str) -> None:
-        """Raises ValueError, with the cure."""
+        """Parse and check the schema. Raise ValueError with advice on how to correct it."""
         try:
             self.root = json.loads(source)
         except ValueError as error:
             raise ValueError(f"it is not JSON ({error}). Write the schema as JSON") from None
         for part in _walk(self.root):
-            _mend(part)
+            _normalize(part)
         draft = _draft(self.root)
         keys = self.root.keys() if isinstance(self.root, dict) else set()
         if keys and not keys & draft.VALIDATORS.keys():
@@ -109,7 +109,7 @@ class Schema:
         self._validator = extend(draft, keywords)(self.root, registry=Registry())  # type: ignore[no-untyped-call]
 
     def shapes(self, schemas: Sequence[Any], parts: tuple[Any, ...] = ()) -> Iterator[Shape]:
-        """Every way to fit all of the schemas at once."""
+        """Yield every way to fit all of the schemas at once."""
         if not schemas:
             yield Shape(parts)
             return
@@ -136,7 +136,7 @@ class Schema:
         return all(self._validator.evolve(schema=part).is_valid(value) for part in shape.parts)
 
     def _gap(self, value: Any, schemas: list[Any], path: str) -> str | None:
-        """It names a property that is missing or unasked for, in a value that is valid."""
+        """Name a property that is missing or unexpected in an otherwise valid value."""
         shapes, gap = list(self.shapes(schemas)), None
         for shape in shapes:
             taken = len(shapes) == 1 or self._valid(value, shape)
@@ -171,7 +171,7 @@ class Schema:
 
 
 def _walk(schema: Any) -> Iterator[dict[str, Any]]:
-    """It visits the schemas within one, and not the data in an `enum` or a `default`."""
+    """Yield a schema and all its subschemas, but not the data in an `enum` or a `default`."""
     inner = schema if isinstance(schema, list) else []
     if isinstance(schema, dict):
         yield schema
@@ -183,7 +183,7 @@ def _walk(schema: Any) -> Iterator[dict[str, Any]]:
         yield from _walk(part)
 
 
-def _mend(part: dict[str, Any]) -> None:
+def _normalize(part: dict[str, Any]) -> None:
     if part.get("nullable") in (True, "true") and isinstance(kind := part.get("type"), str | list):
         kinds = [kind] if isinstance(kind, str) else kind
         part["type"] = kinds if "null" in kinds else [*kinds, "null"]
@@ -193,7 +193,7 @@ def _mend(part: dict[str, Any]) -> None:
         if "$ref" in part and "anyOf" not in part:
             part["anyOf"] = [{"$ref": part.pop("$ref")}, {"type": "null"}]
     if "properties" in part:
-        # Schemas that went through XML have these garbled, and the rule stands in for both.
+        # Schemas that went through XML have these garbled. This module's rule replaces both.
         if not isinstance(part.get("required", []), list):
             del part["required"]
         if not isinstance(part.get("additionalProperties", False), dict | bool):
@@ -201,7 +201,7 @@ def _mend(part: dict[str, Any]) -> None:
 
 
 def _draft(root: Any) -> Any:
-    """Schemas often name an old draft and use today's keywords, so today's is tried first."""
+    """Choose a validator. Try the newest draft first, as schemas often name too old a one."""
     drafts: list[Any] = [Draft202012Validator]
     if isinstance(root, dict) and isinstance(named := root.pop("$schema", None), str):
         drafts.append(validator_for({"$schema": named}, default=Draft202012Validator))
@@ -216,13 +216,13 @@ def _draft(root: Any) -> Any:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[ValidationError]:
-    """In binary floats, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` with fractions, since in binary floats 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def _one_of(validator: Any, branches: list[Any], value: Any, schema: Any) -> Any:
-    """An object fits many branches that require nothing, until their properties are compared."""
+    """Check an object's `oneOf` as `anyOf`: it fits many branches until properties are compared."""
     named = all(isinstance(b, dict) and b.keys() & {"properties", "$ref"} for b in branches)
     keyword = "anyOf" if named and isinstance(value, dict) else "oneOf"
     return Draft202012Validator.VALIDATORS[keyword](validator, branches, value, schema)

@@ -28,7 +28,7 @@ _MAX_LINE = 2000
 
 
 def in_box(text: str, options: Options, by_text: bool) -> str | None:
-    """The last box counts, unless it only ends a list of boxes."""
+    """Give the choice in the last box, or UNDECIDED if that box ends a list of different ones."""
     boxes = list(_BOX.finditer(text))
     if not boxes or not (end := _box_end(text, last := boxes[-1])):
         return None
@@ -42,7 +42,7 @@ def in_box(text: str, options: Options, by_text: bool) -> str | None:
 
 
 def after_colon(text: str, options: Options) -> str | None:
-    """The last "Answer:" counts, but for one in the middle of a sentence that chooses nothing."""
+    """Give the choice after the last "Answer:". Skip one in mid-sentence that chooses nothing."""
     for found in list(_ANSWER.finditer(text))[::-1][:_MAX_MENTIONS]:
         lines = text[found.end() : found.end() + _MAX_LINE].split("\n")
         filled = (n for n, line in enumerate(lines) if undressed(line))
@@ -61,7 +61,7 @@ def after_colon(text: str, options: Options) -> str | None:
 
 
 def by_pattern(pattern: re.Pattern[str], text: str, options: Options) -> str | None:
-    """The last match that is a choice counts, with or without the reply's bold and maths."""
+    """Give the last match that is a choice, trying the reply with and without its formatting."""
     pattern = re.compile(pattern.pattern, re.IGNORECASE)
     gone = {n for found in _DRESS_OR_BRACKETS.finditer(text) for n in range(*found.span())}
     kept = [n for n in range(len(text)) if n not in gone]
@@ -80,12 +80,12 @@ def by_pattern(pattern: re.Pattern[str], text: str, options: Options) -> str | N
         if ":" in found.string[found.start() : _span(found)[0]] and _is_heading(lead):
             # "Answer: I cannot tell" takes back what came before it.
             return None
-    # A pattern for a box with a bare letter would overlook a correction that is dressed.
+    # A pattern for a box with a bare letter would overlook a formatted correction.
     return in_box(text, options, by_text=False) if "boxed" in pattern.pattern else None
 
 
 def can_give(pattern: re.Pattern[str], letter: str, text: str) -> bool:
-    """This is False only where no group of the pattern can hold the letter or the option's text."""
+    """Give False only if no group of the pattern can hold the letter or the option's text."""
     forms = [letter, text, *(other for other, same in OTHER_SCRIPTS.items() if same == letter)]
     forms += [chr(ord(letter) + 0xFEE0)] if letter.isascii() else []
     forms += [
@@ -123,7 +123,7 @@ def _captures(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int, r
 
 
 def _span(found: re.Match[str]) -> tuple[int, int]:
-    """It is that of the first group that took part, since a pattern may have alternatives."""
+    """Give the span of the first group that matched, since a pattern may have alternatives."""
     return found.span(next((n for n, group in enumerate(found.groups(), 1) if group), 0))
 
 

@@ -16,7 +16,7 @@ _FLAT = (
 
 
 def obstacle(schema: Schema, form: str) -> str | None:
-    """`form` is a schema_type, or "arguments" for those of a tool call."""
+    """Say why no reply can fit, if so. `form` is a schema_type, or "arguments" for a call."""
     return _Search(schema, form).within([schema.root], "$", ())
 
 

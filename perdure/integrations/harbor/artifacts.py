@@ -23,7 +23,7 @@ def declared(config: Config) -> list[Artifact]:
 
 
 async def run_hooks(sandbox: Sandbox, config: Config, key: str) -> None:
-    """As in Harbor, one that fails stops nothing."""
+    """Run the task's collect hooks. As in Harbor, a hook that fails stops nothing."""
     for number, hook in enumerate(config.verifier.collect):
         if hook.service != MAIN:
             await _in_sidecar(sandbox, hook, f"/tmp/.perdure-{key}-{number}")
@@ -34,7 +34,7 @@ async def run_hooks(sandbox: Sandbox, config: Config, key: str) -> None:
 
 
 async def _in_sidecar(sandbox: Sandbox, hook: Hook, claim: str) -> None:
-    """A sidecar may have no bash, so this makes do with a claim and a mark."""
+    """Run a hook once in a sidecar. It may lack bash, so a folder serves as the lock."""
     script = f"""
         if mkdir {claim}; then sh -c {shlex.quote(hook.command)} >/dev/null 2>&1; : >{claim}/done
         else while [ -d {claim} ] && [ ! -e {claim}/done ]; do sleep 1; done; fi
@@ -47,7 +47,7 @@ async def _in_sidecar(sandbox: Sandbox, hook: Hook, claim: str) -> None:
 async def fetch(
     sandbox: Sandbox, artifact: Artifact, workdir: str | None, limit: int = MAX_ARTIFACT
 ) -> tuple[PurePosixPath, bytes]:
-    """Its full path, and an archive that holds it under its own name. Empty if it is absent."""
+    """Give an artifact's full path, and an archive of it that is empty if it does not exist."""
     source = PurePosixPath(artifact.source)
     enter = f"cd {shlex.quote(workdir)};" if workdir and artifact.service == MAIN else ""
     excluded = shlex.join(f"--exclude={pattern}" for pattern in artifact.exclude)

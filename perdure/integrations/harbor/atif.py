@@ -25,7 +25,7 @@ from perdure.results.rollout import outcome_of
 
 
 async def export(journal: Journal, plan: Plan, id: EpisodeId, folder: Path) -> bool:
-    """Write ID.json, and its images beside it. False if it has no step."""
+    """Write ID.json, and its images beside it. Give False if the episode has no step."""
     row, episode = await journal.row(plan, id.task), await journal.as_judged(id)
     steps = _Steps()
     steps.take(list(_prompt(row.fields, episode)))
@@ -66,7 +66,7 @@ def _prompt(row: Json, episode: EpisodeState) -> Iterator[Json]:
 class _Steps:
     steps: list[Json] = field(default_factory=list)
     images: dict[str, bytes | None] = field(default_factory=dict)
-    """By path. None for one that is in the journal."""
+    """This maps each image's path to its bytes, or to None if the image is in the journal."""
     _sequence: tuple[int, ...] = ()
 
     def take_record(self, record: Record) -> None:
@@ -89,7 +89,7 @@ class _Steps:
             step["metrics"] = metrics
 
     def take(self, items: Sequence[Json], anew: bool = False) -> Json | None:
-        """The last step of the agent's that these made."""
+        """Add the items to the steps, and give the last agent step that they went into."""
         own = None
         for item in items:
             if type_of(item).endswith("_output"):
@@ -110,7 +110,7 @@ class _Steps:
         return self.steps[-1]
 
     def _result(self, item: Json) -> None:
-        """It goes with the step that made its call."""
+        """Attach a tool's result to the step that made the call."""
         id, content = item.get("call_id"), self._content(item.get("output") or "")
         for step in reversed(self.steps):
             if any(call["tool_call_id"] == id for call in step.get("tool_calls", ())):
@@ -154,7 +154,7 @@ def _add(step: Json, item: Json) -> None:
 
 
 def _arguments(text: str) -> Json:
-    """ATIF wants an object, and a model may have written anything."""
+    """Give a call's arguments as the object that ATIF wants, whatever the model wrote."""
     try:
         if isinstance(value := parse_json(text), dict):
             return {"arguments": value}

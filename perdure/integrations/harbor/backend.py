@@ -1,4 +1,4 @@
-"""A Harbor task as an episode's resources: a sandbox, one tool, and the task's tests."""
+"""A Harbor task as an environment: a sandbox, one tool, and the task's tests."""
 
 import json
 
@@ -26,7 +26,7 @@ from perdure.sandboxes.pools import remove_all, this_machine
 from perdure.sandboxes.sandbox import SandboxLabel, Workspace
 
 SOLVE = "run_solution"
-"""The oracle's one call. No model is offered it."""
+"""Only the oracle calls this tool. No model is offered it."""
 BASH: Json = {
     "type": "function",
     "name": "bash",

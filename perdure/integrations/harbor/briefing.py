@@ -18,11 +18,11 @@ from perdure.sandboxes.spec import Health
 
 _CLIENT = resources.files(__package__).joinpath("mcp.sh").read_bytes()
 _STARTING = 30
-"""Seconds that a server has to start listening, since not every sidecar has a health check."""
+"""A server has this many seconds to start listening, since not every sidecar has a health check."""
 
 
 def servers_of(environment: Environment, lookup: Lookup) -> list[McpServer]:
-    """With the variables in their headers filled in. Raises ValueError."""
+    """Give the MCP servers with the variables in their headers filled in, or raise ValueError."""
 
     def fill(value: str) -> str:
         return re.sub(BRACED, lambda found: filled(found, lookup), value)
@@ -36,7 +36,7 @@ def servers_of(environment: Environment, lookup: Lookup) -> list[McpServer]:
 async def brief(
     sandbox: Sandbox, environment: Environment, user: str | None, lookup: Lookup
 ) -> str:
-    """What to add to the task's instruction."""
+    """Install the MCP client and its settings, and give the text to add to the instruction."""
     servers, folder = servers_of(environment, lookup), environment.skills_dir
     if not (servers or folder):
         return ""

@@ -39,7 +39,7 @@ _FLAGS = {
 
 
 def _pairs(given: Any) -> Any:
-    """Compose takes NAME=VALUE lines for a mapping."""
+    """Accept a list of NAME=VALUE lines in place of a mapping, as Compose does."""
     if isinstance(given, list):
         return {k: v if sign else None for k, sign, v in (str(i).partition("=") for i in given)}
     if isinstance(given, dict):
@@ -48,7 +48,7 @@ def _pairs(given: Any) -> Any:
 
 
 def _named(given: Any) -> Any:
-    """Compose takes a list of names for a mapping of them to settings."""
+    """Accept a list of names in place of a mapping of names to settings, as Compose does."""
     if isinstance(given, list):
         return {str(name): {} for name in given}
     return {k: v or {} for k, v in given.items()} if isinstance(given, dict) else given
@@ -162,7 +162,7 @@ class Compose(Strict):
 
 
 def read(tree: Any, file: str, lookup: Lookup) -> tuple[dict[str, spec.Service], frozenset[str]]:
-    """The services in starting order, and the networks with no way out. Raises ValueError."""
+    """Give the services in starting order and the internal networks, or raise ValueError."""
     compose = Compose.read(_prepared(tree or {}, lookup), file)
     services = {MAIN: Service()} | compose.services
     for name, service in services.items():
@@ -185,7 +185,7 @@ def read(tree: Any, file: str, lookup: Lookup) -> tuple[dict[str, spec.Service],
 
 
 def _prepared(tree: Any, lookup: Lookup, depth: int = 0) -> Any:
-    """With variables filled in, and without what has no effect here."""
+    """Fill in the tree's variables, and drop the keys that have no effect here."""
 
     def value(found: re.Match[str]) -> str:
         if found[0] == "$$":

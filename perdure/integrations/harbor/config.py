@@ -1,4 +1,4 @@
-"""task.toml."""
+"""The settings in a task's task.toml."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -138,4 +138,4 @@ class Config(Table):
 
 
 DESCRIPTIVE = ("version", "schema_version", "task", "metadata", "source")
-"""Top-level keys that change nothing about how a task runs."""
+"""These top-level keys change nothing about how a task runs."""

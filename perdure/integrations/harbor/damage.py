@@ -1,4 +1,4 @@
-"""Whether the agent has broken what the tests need of its sandbox, which worked at the seed."""
+"""Checking whether the agent has broken something in its sandbox that the tests need."""
 
 import shlex
 
@@ -25,7 +25,7 @@ _CHECK = f"""
 
 
 async def check(sandbox: Sandbox, workdir: str | None) -> str:
-    """What is broken, if anything is."""
+    """Say what is broken in the sandbox, or give an empty string."""
     try:
         await commands.check(sandbox, f"cd {shlex.quote(workdir or '.')}\n{_CHECK}", b"sound")
     except Wrecked as why:
@@ -34,12 +34,12 @@ async def check(sandbox: Sandbox, workdir: str | None) -> str:
 
 
 async def by_the_agent(trial: Trial) -> str:
-    """The first answer stands, as the tests may change the sandbox before a second try asks."""
+    """Say what the agent broke. Store the answer, as the tests may change the sandbox later."""
     state, files = trial.session.state, trial.session.files
     name = trial.secret(f"damage of {trial.sandbox.id}")
     if (saved := await files.recall(name)) is None:
         found = "it could no longer run commands" if state.get("wrecked") else ""
-        # An image that failed the check from the start cannot show the agent's hand.
+        # If the image failed the check at the seed, a failure now is not the agent's doing.
         if state.get("sound") and not found:
             found = await check(trial.sandbox, trial.config.environment.workdir)
         saved = await files.remember(name, trial.hidden(found).encode())

@@ -34,7 +34,7 @@ class HarborTasks(DatasetFormat):
         return self.named if self._folders else None
 
     def named(self, row: Any) -> Path:
-        """Raises ValueError."""
+        """Give the folder of the task that the row names, or raise ValueError."""
         name = row.get("task_name") if isinstance(row, dict) else None
         if not isinstance(name, str) or name not in self._folders:
             hint = suggest(str(name), self._folders).removesuffix(".")
@@ -42,7 +42,7 @@ class HarborTasks(DatasetFormat):
         return self._folders[name]
 
     def complete(self, row: Any, keep: Callable[[bytes], str]) -> Json:
-        """The row with its task in it. Raises ValueError."""
+        """Give the row with its task's content added, or raise ValueError."""
         folder = self.named(row)
         try:
             fields = folders.row_of(folder, keep)

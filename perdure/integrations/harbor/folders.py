@@ -25,7 +25,7 @@ _CANARIES = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(
 
 
 def find(dataset: str, patterns: Sequence[str]) -> dict[str, Path]:
-    """The folder of each task whose name matches a pattern, or of all if there is none."""
+    """Give the folder of each task whose name matches a pattern. No patterns means all tasks."""
     root = Path(os.path.normpath(dataset))
     root = root.parent if root.name == "task.toml" else root
     if not root.is_dir():
@@ -39,7 +39,7 @@ def find(dataset: str, patterns: Sequence[str]) -> dict[str, Path]:
 
 
 def row_of(folder: Path, keep: Callable[[bytes], str]) -> Json:
-    """`keep` takes an archive and gives its digest. Raises ValueError or BadInput."""
+    """Make a task's row, or raise ValueError or BadInput. `keep` stores an archive by digest."""
     tree = _toml(folder)
     running = {key: value for key, value in tree.items() if key not in DESCRIPTIVE}
     config = Config.read(running, "task.toml")
@@ -55,7 +55,7 @@ def row_of(folder: Path, keep: Callable[[bytes], str]) -> Json:
 
 
 def _is_task(folder: Path) -> bool:
-    """One that lacks its task.toml still counts, so that it is refused rather than passed over."""
+    """Say whether a folder is a task. One without task.toml counts, so that it gets refused."""
     return any((folder / name).exists() for name in ("task.toml", "instruction.md"))
 
 

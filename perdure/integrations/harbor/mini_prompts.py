@@ -40,7 +40,7 @@ _ELSEWHERE = {
 
 
 class Wording(Value):
-    """`{}` stands for the detail."""
+    """The sentences that tell the model of a mistake. In each, `{}` stands for the detail."""
 
     no_call: str
     bad_json: str
@@ -71,7 +71,7 @@ class MiniPrompt(Value):
 
 
 def try_out(prompt: MiniPrompt) -> None:
-    """Raises whatever a template would raise in an episode."""
+    """Render each template, to raise now whatever it would raise in an episode."""
     known = dict.fromkeys(("task", *UNAME), "") | {"n_model_calls": 0}
     for template in (prompt.system_template, prompt.instance_template):
         compiled(template).render(known)
@@ -89,7 +89,7 @@ def compiled(source: str) -> Template:
 
 
 def load(source: str) -> tuple[str, Json]:
-    """Its name and its fields."""
+    """Give the name and the fields of the prompt that `source` refers to."""
     name, fields = source, _fields(_BUILTIN)
     if name == "upstream":
         name, theirs = _upstream()
@@ -120,7 +120,7 @@ def _fields(path: Path) -> Json:
 
 
 def _upstream() -> tuple[str, Json]:
-    """Its package is read, never imported: importing it loads a user's .env file."""
+    """Read mini-SWE-agent's prompt from its files, since an import loads the user's .env file."""
     try:
         package = metadata.distribution(_UPSTREAM)
     except metadata.PackageNotFoundError:
@@ -140,7 +140,7 @@ def _upstream() -> tuple[str, Json]:
 
 
 def _from_code(root: Path) -> Json:
-    """The tool and a few sentences that the model sees are in upstream's code, not its YAML."""
+    """Read the tool and the few sentences that upstream keeps in its code, not its YAML."""
     tool: Json = {}
     sentences: list[str] = []
     for file in ("models/utils/actions_toolcall.py", "environments/local.py"):

@@ -29,7 +29,7 @@ SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
 class _Output(str):
-    """Its length counts what was dropped in the sandbox, which a template reports as left out."""
+    """Output whose length includes what the sandbox dropped, so a template reports that too."""
 
     dropped = 0
 
@@ -38,7 +38,7 @@ class _Output(str):
 
 
 class MiniSweAgent(StepAgent):
-    """Its state is the number of replies in a row that broke the format."""
+    """The agent `mini-swe`. Its state is the number of replies in a row that broke the format."""
 
     class Options(plugins.Options):
         prompt: PromptSource = "builtin"
@@ -73,7 +73,7 @@ class MiniSweAgent(StepAgent):
     def request(self, row: Json, episode: EpisodeState) -> Json:
         kept: list[Json] = []
         for item in episode.transcript.history():
-            # Only a format error is answered by the user, and its reply is left out.
+            # A user message here is always a format error, and the reply before it is left out.
             while item.get("role") == "user" and kept and not _answers(kept[-1]):
                 kept.pop()
             kept.append(item)

@@ -15,7 +15,7 @@ done"""
 
 
 def verdict_of(read: bytes, key: str | None = None) -> Verdict:
-    """From what READ printed. `key` is `environment.reward_key`. Raises ValueError."""
+    """Parse READ's output, or raise ValueError. `key` is `environment.reward_key`."""
     parts = (part.partition("\n") for part in read.decode(errors="replace").split("\0") if part)
     files = {file: text for file, _, text in parts}
     if not files:

@@ -11,7 +11,7 @@ from perdure.core.text import shorten
 from perdure.core.types import Value
 
 Lookup: TypeAlias = Callable[[str], str | None]
-"""Gives a variable's value, if the task may have it."""
+"""A lookup gives a variable's value, or None if the task may not have it."""
 BRACED = r"\$\{(?P<name>\w+)(?:(?P<how>:?[-?])(?P<default>[^}]*))?\}"
 
 
@@ -20,7 +20,7 @@ class Strict(Value):
 
     @classmethod
     def read(cls, tree: Any, file: str) -> Self:
-        """Raises ValueError, naming the key."""
+        """Validate a file's content, or raise ValueError naming the key."""
         try:
             return cls.model_validate(tree)
         except ValidationError as invalid:
@@ -52,13 +52,13 @@ def _relative(path: str) -> str:
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9$][^\s]*$")]
 Inner = Annotated[str, AfterValidator(_relative)]
-"""A path in the task's folder."""
+"""This is a path in the task's folder."""
 Place = Annotated[str, Field(min_length=1), AfterValidator(_no_way_up)]
-"""A path in a sandbox."""
+"""This is a path in a sandbox."""
 
 
 def filled(found: re.Match[str], lookup: Lookup) -> str:
-    """The value for a match of BRACED. Raises ValueError."""
+    """Give the value for a match of BRACED, or raise ValueError."""
     value, how = lookup(found["name"]), found["how"] or ""
     if how.endswith("-") and (value is None or (how == ":-" and not value)):
         return found["default"]
@@ -71,7 +71,7 @@ def filled(found: re.Match[str], lookup: Lookup) -> str:
 
 
 def fill_env(env: dict[str, str], lookup: Lookup) -> dict[str, str]:
-    """As in Harbor, only a value that is one ${VARIABLE} and nothing else is filled in."""
+    """Fill in each value that is one ${VARIABLE} and nothing else, as Harbor does."""
     matches = {key: re.fullmatch(BRACED, value) for key, value in env.items()}
     return {key: filled(found, lookup) if found else env[key] for key, found in matches.items()}
 

@@ -11,7 +11,7 @@ from perdure.integrations.harbor.strict import Lookup, fill_env
 from perdure.sandboxes.spec import MAIN, Build, Health, SandboxSpec, Service
 
 HARBOR = "harbor"
-"""The environment's type, and the field of a row that holds its task."""
+"""This names both the environment's type and the field of a row that holds its task."""
 _OWN_IMAGE = "the-task-s-own-image"
 
 
@@ -19,7 +19,7 @@ class Part(Value):
     """One of the folders environment, tests and solution."""
 
     digest: str
-    """Of its archive in the journal."""
+    """The journal stores the folder's archive under this digest."""
     dockerfile: bool = False
     compose_file: str | None = None
     compose: Any = None
@@ -41,7 +41,7 @@ class Task(Value):
     parts: dict[str, Part]
 
     def sandboxes(self, lookup: Lookup) -> Sandboxes:
-        """Raises ValueError for what cannot be honoured."""
+        """Give the sandboxes that the task needs, or raise ValueError if it asks too much."""
         config, verifier = self.config, self.config.verifier
         agent = self._spec(config.environment, "environment", lookup)
         _same_network(agent, config.agent, "agent")

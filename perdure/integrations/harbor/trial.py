@@ -1,4 +1,4 @@
-"""One episode's hold on its task: the provider, the sandboxes and the worker's variables."""
+"""What one episode needs to run its task: the provider, the sandboxes and the variables."""
 
 import hashlib
 import shlex
@@ -39,14 +39,14 @@ class Trial:
 
     @property
     def sandbox(self) -> Sandbox:
-        """The agent's."""
+        """Give the agent's sandbox."""
         return Sandbox(self.provider, self.session.state["sandbox"])
 
     def label(self, purpose: str = "") -> SandboxLabel:
         return SandboxLabel.of(self.session.episode, self._salt, purpose)
 
     def secret(self, purpose: str) -> str:
-        """A name that the agent cannot guess, and so cannot claim beforehand."""
+        """Give a name that the agent cannot guess, and so cannot claim beforehand."""
         return hashlib.sha256(f"{self._salt} {self.label(purpose)}".encode()).hexdigest()[:24]
 
     def hidden(self, text: str) -> str:
@@ -54,7 +54,7 @@ class Trial:
 
     @contextmanager
     def redacting(self) -> Iterator[None]:
-        """A build or a health check may print the worker's variables as it fails."""
+        """Hide the worker's variables in a fault, as a failed build or check may print them."""
         try:
             yield
         except Fault as fault:
@@ -68,7 +68,7 @@ class Trial:
     async def start(
         self, label: SandboxLabel, spec: SandboxSpec, workdir: str | None
     ) -> tuple[Sandbox, bool]:
-        """The sandbox, and whether it has yet to run a command."""
+        """Start a sandbox. Give it, and True if it has not yet run a command."""
         id = await self.provider.create(label, spec, self.session.files.get)
         sandbox = Sandbox(self.provider, id)
         folders = "/logs/agent /logs/artifacts /logs/verifier"

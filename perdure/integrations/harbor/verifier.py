@@ -29,7 +29,7 @@ _FRESH_LOGS = f"rm -rf {rewards.FOLDER}; mkdir -p {rewards.FOLDER}; chmod 777 {r
 
 
 async def verify(trial: Trial) -> Logged:
-    """The tests have their say if they can. If the agent's wreckage stops them, the reward is 0."""
+    """Score by the task's tests. If damage that the agent did stops them, the reward is 0."""
     if trial.session.state.get("stopped"):
         return Logged(0.0, info={"wreckage": "a command stopped the sandbox"})
     spec, wreckage = trial.wanted.verifier, await damage.by_the_agent(trial)
@@ -39,7 +39,7 @@ async def verify(trial: Trial) -> Logged:
         await _stop_the_agent(trial)
         return await _test(trial, trial.sandbox, trial.config.environment.workdir)
     except Fault as fault:
-        # The agent has had no hand in whether a sandbox of the verifier's own works.
+        # The agent is not to blame if a separate verifier's sandbox does not work.
         if not wreckage or fault.kind not in (_NO_VERDICT if spec else _NO_VERDICT + _NO_START):
             raise
         said = trial.logs([archives.entry(_OUTPUT, str(fault).encode())])
@@ -54,19 +54,19 @@ async def _stop_the_agent(trial: Trial) -> None:
 
 
 async def _separately(trial: Trial, spec: SandboxSpec, *, wrecked: bool) -> Logged:
-    """The artifacts go to the journal first, so the two sandboxes never need room at once."""
+    """Test in a new sandbox. Artifacts go by the journal, so only one sandbox runs at a time."""
     files, name = trial.session.files, trial.secret(f"artifacts of {trial.sandbox.id}")
-    # The journal gets a mark in place of each key that the sandbox was given.
-    marks = {
+    # The journal gets a placeholder for each key that the sandbox was given.
+    placeholders = {
         value.encode(): f"[{trial.secret(variable)}]".encode()
         for variable, value in trial.variables.items()
         if keys.is_key(value, surely=keys.marks_a_secret(variable))
     }
     if (saved := await files.recall(name)) is None:
         members = await _collect(trial, wrecked=wrecked)
-        saved = await files.remember(name, await asyncio.to_thread(_swapped, members, marks))
-    if unmarked := {mark: key for key, mark in marks.items()}:
-        saved = await asyncio.to_thread(_swapped, archives.members(saved), unmarked)
+        saved = await files.remember(name, await asyncio.to_thread(_swapped, members, placeholders))
+    if originals := {text: key for key, text in placeholders.items()}:
+        saved = await asyncio.to_thread(_swapped, archives.members(saved), originals)
     with suppress(Transient):  # Closing tries again, and reports it.
         await trial.provider.remove(trial.sandbox.id)
     workdir = (trial.config.verifier.environment or trial.config.environment).workdir
@@ -81,13 +81,13 @@ async def _separately(trial: Trial, spec: SandboxSpec, *, wrecked: bool) -> Logg
 
 
 async def _collect(trial: Trial, *, wrecked: bool) -> list[archives.Member]:
-    """Each artifact, at its own path."""
+    """Stop the agent, and give the files of every artifact, each at its own path."""
     members: list[archives.Member] = []
     workdir = trial.config.environment.workdir
-    with _as_far_as_it_goes(wrecked=wrecked):
+    with _tolerating_damage(wrecked=wrecked):
         await _stop_the_agent(trial)
     for artifact in artifacts.declared(trial.config):
-        with _as_far_as_it_goes(wrecked=wrecked):
+        with _tolerating_damage(wrecked=wrecked):
             path, archive = await artifacts.fetch(trial.sandbox, artifact, workdir)
             place = path.relative_to("/")
             members += await asyncio.to_thread(artifacts.moved, path, archive, place)
@@ -95,7 +95,7 @@ async def _collect(trial: Trial, *, wrecked: bool) -> list[archives.Member]:
 
 
 def _swapped(members: Iterable[archives.Member], swaps: dict[bytes, bytes]) -> bytes:
-    """One archive of the files, with those replacements made in each."""
+    """Pack the files into one archive, with the replacements made in each."""
 
     def swap(info: TarInfo, content: bytes) -> archives.Member:
         for old, new in swaps.items():
@@ -107,7 +107,7 @@ def _swapped(members: Iterable[archives.Member], swaps: dict[bytes, bytes]) -> b
 
 
 @contextmanager
-def _as_far_as_it_goes(*, wrecked: bool) -> Iterator[None]:
+def _tolerating_damage(*, wrecked: bool) -> Iterator[None]:
     try:
         yield
     except Fault as fault:
@@ -116,7 +116,7 @@ def _as_far_as_it_goes(*, wrecked: bool) -> Iterator[None]:
 
 
 async def _deliver(sandbox: Sandbox, saved: bytes, key: str) -> None:
-    """A folder takes the place of the image's own, so a file that the agent deleted stays gone."""
+    """Unpack the artifacts. A folder replaces the image's own, so deleted files stay deleted."""
     tops = await asyncio.to_thread(archives.top_folders, saved)
     script = f"""if {commands.claimed(key)}; then cat >/dev/null; exit; fi
         for top in {shlex.join(f"/{top}" for top in tops)}; do
@@ -158,7 +158,7 @@ async def _test(trial: Trial, sandbox: Sandbox, workdir: str | None) -> Logged:
 
 
 async def _logs(trial: Trial, sandbox: Sandbox, workdir: str | None, output: str) -> bytes:
-    """Trouble here costs only the log in question."""
+    """Pack the verifier's logs and the artifacts. One that cannot be fetched becomes a note."""
     wanted = {PurePosixPath("verifier"): Artifact(source=rewards.FOLDER)}
     for artifact in artifacts.declared(trial.config):
         name = artifact.destination or artifact.source.removeprefix("/logs/artifacts").lstrip("/")

@@ -111,7 +111,7 @@ class _ServerSession:
         raise Transient(FaultKind.AGENT_LOST, cause)
 
     async def run(self, access: Access) -> Exit:
-        """It is never sent twice: the agent would play its whole turn again, tools and all."""
+        """Send the task only once, as a repeat would make the agent redo all its tool calls."""
         route, cookies = f"ng-rollout/{access.token}/v1/responses", self._cookies
         try:
             answer = await self._server.send(route, request_for(self._session), cookies)
@@ -154,7 +154,7 @@ class _ServerSession:
         return grant | {"connection": where}
 
     async def _sandbox_access(self) -> Json | None:
-        """The task's own sandbox, or the one that a resources server has offered."""
+        """Describe the task's own sandbox, or the one that a resources server has offered."""
         name, lent = self._options.sandbox_provider, self._workspace
         if not (name and lent):
             return self._session.state.get("sandbox_access")
@@ -166,7 +166,7 @@ class _ServerSession:
 
 
 async def _check_sessions(server: GymServer) -> None:
-    """A server with sessions agrees to close one that it never had."""
+    """Raise unless the server has sessions. One that does will close an unknown session."""
     answer = await server.send(_CLOSE, _identity(f"probe.{secrets.token_hex(8)}"), {})
     if answer.status in (404, 405, 500):
         raise Permanent(
@@ -191,7 +191,7 @@ def _response(answer: HttpReply) -> Json:
 
 
 def _ending(response: Json) -> str:
-    """Gym calls a turn complete even when its step limit has ended it."""
+    """Give the termination. Gym calls a response complete even when its step limit ended it."""
     match response:
         case {"metadata": {"ng_termination_reason": str(reason)}}:
             return reason

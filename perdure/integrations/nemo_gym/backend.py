@@ -62,26 +62,26 @@ _UNCONFIRMED = (
 
 class State(Value):
     name: str
-    """The server's id for the session, if it takes one."""
+    """The server knows the session by this id, if it takes one."""
     token: str
-    """Ours. Two attempts at a seed may share a name, but never this."""
+    """This is Perdure's id for the session. Two attempts at a seed may share only `name`."""
     profile: Profile
     cookies: dict[str, str]
     calls: int = 0
     proven: bool = True
-    """Whether all its requests are known to have reached the process that seeded it."""
+    """This is true if every request is known to have reached the process that was seeded."""
     reward: float = 0
     last_step: Json = {}
     sandbox_access: Json | None = None
-    """For an agent server, if this server lends it a sandbox."""
+    """An agent server uses this to reach the sandbox that the resources server lends, if any."""
 
     @property
     def untouched(self) -> bool:
-        """Some servers that keep state say that they do not, so their word alone is not enough."""
+        """Say whether there is no state to lose. Some servers wrongly claim to keep none."""
         return self.profile.stateless and not (self.profile.own_seed or self.calls)
 
     def held_in(self, life: ServerInstance | None) -> Held | None:
-        """The session, if that process has it with just the calls that are on record."""
+        """Give the session if that server process has it with exactly the recorded calls."""
         held = life.sessions.get(self.token) if life else None
         return held if held and held.calls == self.calls else None
 
@@ -169,7 +169,7 @@ class GymBackend(EnvironmentBackend):
                 log.warning(_UNCONFIRMED, server=server.url)
             return replace(verdict, info=verdict.info | {"unconfirmed": True})
         if not held:
-            raise _unvouched(server)
+            raise _untrusted(server)
         # A server with few sandboxes to give could not begin the replay while this one is open.
         with suppress(Fault):
             await _close(server, session, held.line)
@@ -237,7 +237,7 @@ class GymBackend(EnvironmentBackend):
         return wire.verdict(session, answer.url, answer.body(FaultKind.VERIFIER_ERROR))
 
     async def _verify_again(self, session: Session, response: Response) -> Verdict | None:
-        """None if the server will not, as the session has been closed."""
+        """Ask for the score again. Give None if the server refuses the closed session."""
         if not (state := State(**session.state)).profile.stepwise:
             with suppress(Fault):
                 body = wire.verify_request(session, response)
@@ -306,7 +306,7 @@ class GymBackend(EnvironmentBackend):
         server = self._server(session)
         life = server.watch.life
         if not (life and (held := state.held_in(life)) and (line := held.line)):
-            raise _unvouched(server)
+            raise _untrusted(server)
         held.calls = None
         try:
             answer = await server.send(route, body, state.cookies, line=line)
@@ -376,7 +376,7 @@ def _output(call: ToolCall, seen: ToolResult) -> str:
     return _digest([seen.items(call), seen.ending])
 
 
-def _unvouched(server: GymServer) -> NotSent:
+def _untrusted(server: GymServer) -> NotSent:
     return NotSent(
         FaultKind.SESSION_LOST,
         f"Nobody can vouch for the session on {server.url}: that server has restarted, "

@@ -2,7 +2,7 @@
 
 The calls are replayed in new sessions, each begun after the one before was scored, so that one
 restart can spoil only one of them. Any of them may be that one, and tools and judges may be random.
-So the session stands once a replay bears it out, and falls only if every replay is against it.
+So the session's score stands once a replay agrees with it, and falls only if none does.
 """
 
 import asyncio
@@ -15,14 +15,14 @@ from perdure.core.types import Verdict
 
 REPLAYS = 5
 _PAUSE = 0.4
-"""Seconds between replays that differ from the session, so that a clock shows as random."""
+"""Replays that differ from the session are this many seconds apart, so a clock shows as random."""
 
 
 class Replay(NamedTuple):
     difference: tuple[str, str] | None
-    """The first step whose output was not the session's, and a digest of what it was instead."""
+    """This names the first step whose output was not the session's, with that output's digest."""
     verdict: Verdict | None
-    """None if the calls could not be played to the end once an output had differed."""
+    """This is None if the calls could not be played to the end once an output had differed."""
 
 
 async def confirmed(
@@ -31,7 +31,7 @@ async def confirmed(
     replay: Callable[[], Awaitable[Replay]],
     verify_again: Callable[[], Awaitable[Verdict | None]],
 ) -> Verdict:
-    """Raises Untrusted if the agent was shown outputs that its calls do not produce.
+    """Give the verdict to keep. Raise NotSent if the agent saw outputs that no replay gives.
 
     Chance must never replace a score, or the mean would move towards the usual verdict.
     """
@@ -40,7 +40,7 @@ async def confirmed(
         if replays and _steady_difference(replays):
             await asyncio.sleep(_PAUSE)
         replays.append(await replay())
-        if not _steady_difference(replays) and _borne_out(own, replays):
+        if not _steady_difference(replays) and _supported(own, replays):
             return own
     if step := _steady_difference(replays):
         raise NotSent(
@@ -64,13 +64,13 @@ async def confirmed(
 
 
 def _steady_difference(replays: list[Replay]) -> str | None:
-    """Replays that differ from one another show a random tool, and not a lost session."""
+    """Name the step at which all replays differ in the same way. A random tool would vary."""
     first = replays[0].difference
     return first[0] if first and all(r.difference == first for r in replays) else None
 
 
-def _borne_out(own: Verdict, replays: list[Replay]) -> bool:
-    """A replay that met other outputs played blind, so its doing worse says nothing."""
+def _supported(own: Verdict, replays: list[Replay]) -> bool:
+    """Say whether the replays support the score. One that met other outputs may score less."""
     if any(not r.verdict or (r.difference and _rank(r.verdict) < _rank(own)) for r in replays):
         return True
     ranks = [_rank(r.verdict) for r in replays if r.verdict]

@@ -13,18 +13,18 @@ from typing import Any
 import aiohttp
 
 _PING_AFTER = 10
-"""Seconds of silence before a ping. Gym drops an idle connection after 30."""
-_FORSAKEN_AFTER = 2 * 3600
-"""A session that has gone to another worker is never closed here, so its pings have to end."""
+"""A ping follows this many seconds of silence. Gym drops an idle connection after 30."""
+_STOP_PINGING_AFTER = 2 * 3600
+"""Pings end after this many idle seconds, as a session that moved away is never closed here."""
 
 
 class Line:
     def __init__(self, url: str) -> None:
         self._url = url
         self.unbroken = False
-        """Whether every request since `hold` has gone over the connection that it had then."""
+        """This is true while every request since `hold` has used the same connection."""
         self._requests, self._used = 0, time.monotonic()
-        self._keeper: asyncio.Task[None] | None = None
+        self._pinger: asyncio.Task[None] | None = None
         trace = aiohttp.TraceConfig()
         trace.on_connection_create_start.append(self._connecting)
         self._http = aiohttp.ClientSession(
@@ -41,12 +41,12 @@ class Line:
     def hold(self) -> None:
         """Keep the present connection open."""
         self.unbroken = True
-        self._keeper = asyncio.create_task(self._keep())
+        self._pinger = asyncio.create_task(self._keep_pinging())
 
     def let_go(self) -> None:
         self.unbroken = False
-        if self._keeper:
-            self._keeper.cancel()
+        if self._pinger:
+            self._pinger.cancel()
 
     async def aclose(self) -> None:
         self.let_go()
@@ -64,10 +64,10 @@ class Line:
     async def _connecting(self, *_: Any) -> None:
         self.unbroken = False
 
-    async def _keep(self) -> None:
+    async def _keep_pinging(self) -> None:
         wait: float = _PING_AFTER
         with suppress(aiohttp.ClientError, OSError):
-            while self.unbroken and time.monotonic() - self._used < _FORSAKEN_AFTER:
+            while self.unbroken and time.monotonic() - self._used < _STOP_PINGING_AFTER:
                 await asyncio.sleep(wait)
                 wait = _PING_AFTER if self.busy else self._used + _PING_AFTER - time.monotonic()
                 if wait <= 0:
@@ -77,7 +77,7 @@ class Line:
 
 
 class Lines:
-    """Those to one server. Each serves one session after another, so that few are ever opened."""
+    """The connections to one server. Sessions reuse them in turn, so that few are ever opened."""
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -21,10 +21,10 @@ from perdure.results.metrics import metrics_of, with_server
 
 
 async def ask(servers: GymServers, recipe: Recipe, rows: Iterable[Json]) -> dict[str, Json]:
-    """Each route's metrics for its rows, with "" for `environment.url`. Raises Fault."""
+    """Ask each route's server for metrics, or raise Fault. The key "" is `environment.url`."""
     groups = defaultdict(list)
     for row in rows:
-        groups[route(routing_of(recipe), row)].append(_light(row))
+        groups[route(routing_of(recipe), row)].append(_stripped(row))
     found = {}
     for (name, url), group in groups.items():
         try:
@@ -40,8 +40,8 @@ async def ask(servers: GymServers, recipe: Recipe, rows: Iterable[Json]) -> dict
     return dict(sorted(found.items()))
 
 
-def _light(row: Json) -> Json:
-    """As Gym's collector sends it."""
+def _stripped(row: Json) -> Json:
+    """Strip a row down to what Gym's collector sends for metrics."""
     response = row.get("response") or {}
     kept = {k: response[k] for k in ("usage", "incomplete_details") if response.get(k) is not None}
     return {k: v for k, v in row.items() if k not in (PARAMS, "perdure")} | {"response": kept}
@@ -54,7 +54,7 @@ class ServerMetrics(Value):
 async def server_metrics(
     servers: GymServers, journal: Journal, state: RunState, rollouts: Path
 ) -> dict[str, Json]:
-    """Each route's figures with its server's laid over them, or none if no server gave any."""
+    """Give each route's figures with its server's laid over them, or {} if no server gave any."""
     if not (theirs := await _asked(servers, journal, state, rollouts)):
         return {}
     return {
@@ -76,7 +76,7 @@ async def _by_route(journal: Journal, state: RunState) -> dict[str, list[Result]
 async def _asked(
     servers: GymServers, journal: Journal, state: RunState, rollouts: Path
 ) -> dict[str, Json]:
-    """They are kept in the journal, so the file can be made again once the servers are gone."""
+    """Ask the servers for metrics once, and store them in the journal to outlast the servers."""
     recipe = state.plan.recipe
     if not state.over or recipe.skip_verification:
         return {}

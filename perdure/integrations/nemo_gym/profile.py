@@ -12,18 +12,18 @@ _CLOSERS = ("close_session", "end_session", "close")
 @dataclass(frozen=True)
 class Profile:
     stepwise: bool = False
-    """It has /reset and /step, and judges each of the model's replies as it comes."""
+    """The server has /reset and /step, and judges each of the model's replies as it comes."""
     typed: bool = False
-    """It takes a seed under an id of the caller's."""
+    """The server lets the caller choose a session's id at the seed."""
     own_seed: bool = True
-    """False for Gym's default handler, which keeps nothing."""
+    """This is false if the server seeds with Gym's default handler, which keeps nothing."""
     closers: tuple[str, ...] = ("close_session",)
     stateless: bool = False
-    """It says that its verifier needs no session."""
+    """The server says that its verifier needs no session."""
 
     @classmethod
     def of(cls, routes: Json, stateless: bool) -> Self | None:
-        """None if these are not the routes of a resources server."""
+        """Work out the profile, or give None if the routes are not a resources server's."""
         if {"/seed_session", "/verify"} <= routes.keys():
             body = json.dumps(routes["/seed_session"].get("post", {}).get("requestBody"))
             return cls(

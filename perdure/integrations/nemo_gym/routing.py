@@ -23,7 +23,7 @@ def routing_of(recipe: Recipe) -> GymOptions:
 
 
 def route(spec: GymOptions, row: Json) -> tuple[str | None, str]:
-    """The route's name, or None for `environment.url`, and its URL. Raises ValueError."""
+    """Give a row's route name (None for `environment.url`) and URL, or raise ValueError."""
     given = (_inside(row, "agent_ref", "name"), row.get("task_source"))
     names = [n for n in (*given, _inside(row, "_ng_task_id", "taskset")) if isinstance(n, str)]
     if name := next((name for name in names if name in spec.routes), None):

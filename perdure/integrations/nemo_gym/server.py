@@ -17,7 +17,7 @@ from perdure.integrations.nemo_gym.watch import Held, ServerInstance, Watch, is_
 
 MAX_REPLY = 64 * 1024 * 1024
 PASSING = (408, 425, 429, 502, 503, 504)
-"""Statuses that speak of the way to the handler, not of the request."""
+"""These statuses report passing trouble on the way to the handler, not a bad request."""
 
 
 class HttpReply(NamedTuple):
@@ -26,10 +26,10 @@ class HttpReply(NamedTuple):
     text: str
     cookies: dict[str, str]
     via: tuple[str, ...] = ()
-    """The software that says it had a hand in the reply."""
+    """These are the Server and Via headers, which name the software that handled the reply."""
 
     def body(self, kind: str) -> Json:
-        """Raises a fault of that kind, in the server's own words, unless all went well."""
+        """Give the JSON object of a 200 reply, or raise a fault in the server's own words."""
         if self.status != 200:
             raise self.fault(kind)
         with suppress(ValueError):
@@ -66,7 +66,7 @@ class GymServer:
         await self._http.close()
 
     async def connect(self) -> tuple[ServerInstance, Profile]:
-        """The process that is serving now, and its dialect. Raises Unavailable."""
+        """Give the process that is serving now and its dialect, or raise Unavailable."""
         life = await self.watch.look()
         ended, self._last_met = self._last_met, life
         if ended and ended is not life:
@@ -77,13 +77,13 @@ class GymServer:
         return life, life.profile
 
     def release(self, held: Held) -> None:
-        """Nothing more is to be sent to that session over its line."""
+        """Free a session's connection, after which nothing more may be sent over it."""
         if held.line:
             self.lines.give_back(held.line)
         held.line = held.calls = None
 
     async def reach(self) -> None:
-        """Before a run: raise Unreachable unless a resources server is there."""
+        """Raise Unreachable, before a run, unless a resources server answers."""
         if self.watch.life and self.watch.life.profile:
             return
         try:
@@ -101,7 +101,7 @@ class GymServer:
         method: str = "POST",
         line: Line | None = None,
     ) -> HttpReply:
-        """Raises Unavailable if nothing was sent, and Transient if the request is in doubt."""
+        """Send once. Raise Unavailable if nothing was sent, Transient if it may have been."""
         url = f"{self.url}/{route}"
         data = json.dumps(body).encode() if method == "POST" else b""
         headers = {"Content-Type": "application/json"}
@@ -154,7 +154,7 @@ class GymServer:
 
 
 class GymServers(dict[str, GymServer]):
-    """By URL, each made when it is first asked for."""
+    """The servers by URL. Each is made when it is first asked for."""
 
     def __missing__(self, url: str) -> GymServer:
         return self.setdefault(url, GymServer(url))
@@ -179,7 +179,7 @@ async def _read(reply: aiohttp.ClientResponse, most: int) -> str:
 
 
 def _said(text: str) -> str:
-    """A 422 echoes the request with each complaint, which would bury them."""
+    """Give an error's text in short, without the request that a 422 echoes in each complaint."""
     with suppress(ValueError, LookupError, TypeError):
         errors = sorted(json.loads(text)["detail"], key=lambda error: len(error["loc"]))
         text = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in errors[:8])

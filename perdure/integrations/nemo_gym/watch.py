@@ -20,9 +20,9 @@ from perdure.integrations.nemo_gym.line import Line
 from perdure.integrations.nemo_gym.profile import Profile
 
 _EVERY = 2
-"""Seconds between pings. Gym drops an idle connection after 30, and uvicorn by default after 5."""
+"""Pings are this many seconds apart. An idle connection lasts 30 in Gym, 5 in plain uvicorn."""
 _PATIENCE = aiohttp.ClientTimeout(total=300, sock_connect=10)
-"""A server whose handler blocks its event loop is late, but has lost nothing."""
+"""The timeout is long, as a server whose handler blocks its event loop has lost nothing."""
 _NOT_HTTP = b"Perdure asks whether a proxy is in between\r\n\r\n"
 _UVICORNS_ANSWER = b"Invalid HTTP request received."
 
@@ -32,12 +32,12 @@ class Held:
     """A session that this process seeded."""
 
     line: Line | None
-    """None once the session is closed."""
+    """This is None once the session is closed."""
     first_output: str
     calls: int | None = 0
-    """How many requests it has had. None while that is in doubt."""
+    """This counts the session's requests. It is None while one may or may not have arrived."""
     moves: list[tuple[ToolCall, str]] = field(default_factory=list)
-    """Each call that reached it, with a digest of the output."""
+    """This lists each call that reached the session, with a digest of the output."""
 
 
 @dataclass
@@ -47,12 +47,12 @@ class ServerInstance:
     profile: Profile | None = None
     learning: asyncio.Lock = field(default_factory=asyncio.Lock)
     direct: bool = False
-    """Whether connections end at the server itself."""
+    """This is true if connections end at the server itself, and not at a proxy."""
     sessions: dict[str, Held] = field(default_factory=dict)
 
 
 async def is_uvicorn(url: str) -> bool:
-    """A proxy may copy every header, but it cannot pass on a line that is not HTTP."""
+    """Say whether uvicorn itself answers. A proxy may copy headers, but relays only HTTP."""
     address = urlsplit(url)
     secure = address.scheme == "https"
     with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
@@ -73,14 +73,14 @@ class Watch:
         self._trouble = ""
         self._next: asyncio.Future[ServerInstance | None] | None = None
         self._wanted = asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._pinger: asyncio.Task[None] | None = None
 
     async def look(self) -> ServerInstance:
-        """The server's life, by a ping sent after this call. Raises Unavailable if it has none."""
+        """Give the server process that answers a fresh ping, or raise Unavailable."""
         self._next = ping = self._next or asyncio.get_running_loop().create_future()
         self._wanted.set()
-        if self._keeper is None or self._keeper.done():
-            self._keeper = asyncio.create_task(self._keep())
+        if self._pinger is None or self._pinger.done():
+            self._pinger = asyncio.create_task(self._keep_pinging())
         if life := await asyncio.shield(ping):
             return life
         raise Unavailable(FaultKind.ENVIRONMENT_DOWN, f"{self._url} {self._trouble}.")
@@ -91,12 +91,12 @@ class Watch:
         return False
 
     async def aclose(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        if self._pinger:
+            self._pinger.cancel()
+            await asyncio.wait([self._pinger])
 
-    async def _keep(self) -> None:
-        """Pings are this task's alone: a caller that was cancelled would take the connection."""
+    async def _keep_pinging(self) -> None:
+        """Send all pings from this task, as cancelling a caller's own would drop the connection."""
 
         async def connected(*_: Any) -> None:
             self.life = None

@@ -46,7 +46,7 @@ def verify_request(session: Session, response: Response) -> Json:
 
 
 def verdict(session: Session, url: str, reply: Json) -> Verdict:
-    """A judge's failure comes as a reward of 0 with a flag, and must not be taken for a score."""
+    """Read a verifier's reply. A judge's failure comes as a flagged 0, and raises a fault."""
     if kind := reply.get("_ng_failure_class"):
         said = one_line(str(reply.get("failure_reason") or "It gave no reason."), 1200)
         known = isinstance(kind, str) and re.fullmatch("[a-z_]{1,40}", kind)
@@ -79,6 +79,6 @@ def step_items(reply: Json) -> tuple[Json, ...]:
 
 
 def _acceptable(item: Json) -> Json:
-    """Gym takes all three token fields or none, and no gap among the log-probabilities."""
+    """Drop an item's token fields unless all three are complete, as Gym refuses the rest."""
     whole = all(field in item for field in FIELDS) and None not in item[FIELDS[2]]
     return item if whole else {key: value for key, value in item.items() if key not in FIELDS}

@@ -1,4 +1,4 @@
-"""An OSWorld task as an episode's resources: a desktop, one tool, and the task's evaluator."""
+"""An OSWorld task as an environment: a desktop, one tool, and the task's evaluator."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ from perdure.sandboxes.sandbox import Sandbox, SandboxLabel, SandboxProvider
 
 WAIT, DONE, FAIL = SIGNALS = "WAIT", "DONE", "FAIL"
 BUILD = "desktop_build"
-"""In a row: the digest of the folder that its desktop is built from."""
+"""This field of a row holds the digest of the folder that its desktop is built from."""
 COMPUTER: Json = {
     "type": "function",
     "name": "computer",
@@ -48,7 +48,7 @@ COMPUTER: Json = {
     "parameters": {"type": "object", "properties": {"action": {"type": "string"}}},
 }
 MAX_ACTION = 64 * 1024
-"""Bytes. An action travels as one argument of a program."""
+"""An action may have this many bytes, since it travels as one argument of a program."""
 
 NEED_EACH_OTHER = (
     "The environment desktop and the agent computer-use need each other. "
@@ -134,7 +134,7 @@ class DesktopBackend(EnvironmentBackend):
             if action in SIGNALS:
                 await guest.ask("marks")
             else:
-                # Not by position, which is another after `perdure retry`.
+                # The key is the call's id, since the position changes after `perdure retry`.
                 command = f"action-{call.call_id}", ["python", "-c", _PRELUDE + action]
                 ran = await guest.run_once(*command, self.recipe.limits.command)
                 if ran["returncode"]:
@@ -220,7 +220,7 @@ class DesktopBackend(EnvironmentBackend):
         return answer
 
     async def _check_browser_port(self, state: Json, task: Task) -> None:
-        """Now, since after the agent's turn OSWorld takes a closed port for a wrong answer."""
+        """Check the port at the seed, as OSWorld later takes a closed port for a wrong answer."""
         opens_it = any("tcp-listen:9222" in str(step.parameters) for step in task.config)
         in_reach = self._url or self._provider.local
         if opens_it and in_reach and not all(check.built_in for check in task.evaluator.checks()):
@@ -233,7 +233,7 @@ class DesktopBackend(EnvironmentBackend):
                 ) from None
 
     async def _until_ready(self, guest: Guest, size: int, seconds: float) -> bytes:
-        """A desktop that is still starting sends no screenshot, or a nearly blank one."""
+        """Wait for a screenshot of `size` bytes. A starting desktop sends none, or a blank."""
         deadline = time.monotonic() + seconds
         while True:
             try:

@@ -32,7 +32,7 @@ class Bench:
     screen: list[int]
     proxy: str | None
     folder: Path
-    """On the worker, for this step alone. OSWorld calls it the cache."""
+    """This folder is on the worker, and lasts for one step. OSWorld calls it the cache."""
     files: Files
 
     def save(self, name: str, data: bytes) -> str:
@@ -41,7 +41,7 @@ class Bench:
         return str(path)
 
     async def download(self, url: str) -> bytes:
-        """Once for a run, so that all repeats get the same file."""
+        """Download a URL once for each run, so that all repeats get the same file."""
         name = f"download-{digest_of(url.encode())}"
         if (data := await self.files.recall(name)) is not None:
             return data

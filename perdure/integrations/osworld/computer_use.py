@@ -1,4 +1,4 @@
-"""The agent for desktops. A step is one screenshot, and the first reply to it that can be used."""
+"""The agent for desktops. As in OSWorld, a step here is a screenshot and its first usable reply."""
 
 import json
 import re
@@ -39,7 +39,7 @@ class _Step(NamedTuple):
 
 
 class ComputerUseAgent(StepAgent):
-    """Its state holds where each step's reply begins, and what this step has used up."""
+    """The agent's state has where each reply begins, and this step's samples and dropped images."""
 
     class Options(plugins.Options):
         prompt: PromptSource = "builtin"
@@ -100,10 +100,10 @@ class ComputerUseAgent(StepAgent):
         ):
             actions = [code]
         else:
-            spent = state["tries"] + 1 >= self.options.samples
+            last_sample = state["tries"] + 1 >= self.options.samples
             ending = cut_off or "format_errors"
             state = state | {"tries": state["tries"] + 1}
-            return AgentAction(items, (), ending if spent else None, state, counts=counts)
+            return AgentAction(items, (), ending if last_sample else None, state, counts=counts)
         step = counts["steps"] = counts["steps"] + 1
         calls = tuple(
             ToolCall(
@@ -123,14 +123,14 @@ class ComputerUseAgent(StepAgent):
         )
 
     def shorten(self, episode: EpisodeState) -> AgentAction:
-        """The request overflowed, which costs a sample. The next has one screenshot fewer."""
+        """Drop one screenshot after a request has overflowed. The overflow costs a sample."""
         state = episode.agent.state
         if self._window(episode) == 1 or state["tries"] + 1 >= self.options.samples:
             return AgentAction(termination=OVERFLOW)
         return AgentAction(state=state | {"tries": state["tries"] + 1, "shed": state["shed"] + 1})
 
     def observe(self, episode: EpisodeState, call: ToolCall, result: ToolResult) -> AgentAction:
-        """As in OSWorld, the actions that follow DONE or FAIL in one reply still run."""
+        """Add the result. As in OSWorld, a reply's actions after DONE or FAIL still run."""
         return AgentAction(result.items(call), termination=result.ending)
 
     def _window(self, episode: EpisodeState) -> int:
@@ -164,12 +164,12 @@ class ComputerUseAgent(StepAgent):
         return self._say(template, step_num=number, thought=thought.strip(), action=action)
 
     def _say(self, template: str, **values: object) -> str:
-        """Only the names given are filled in, so any other braces stay as they are."""
+        """Fill in the given names in a template, and leave any other braces as they are."""
         return re.sub(r"\{(\w+)\}", lambda m: str(values.get(m[1], m[0])), self.prompt[template])
 
 
 def _steps(episode: EpisodeState) -> Iterator[_Step]:
-    """Those that were taken, and then the one at hand."""
+    """Yield the steps that were taken, and then the current one."""
     items, seen = episode.transcript.items, 0
     [screen] = images.references(episode.transcript.observation)
     for start in (*episode.agent.state["starts"], len(items)):

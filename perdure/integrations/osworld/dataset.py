@@ -62,12 +62,12 @@ class DesktopTasks(DatasetFormat):
         return self._check_listed if self._rows else None
 
     def _check_listed(self, row: Json) -> None:
-        """For `serve`, whose callers may not choose what is fetched or run. Raises ValueError."""
+        """Raise ValueError for an unlisted task, so `serve`'s callers cannot choose what runs."""
         if fields_of(row) not in (fields_of(known) for _, known in self._rows):
             raise ValueError(f"its task is not one of those in {self.path}")
 
     def complete(self, row: Json, keep: Callable[[bytes], str]) -> Json:
-        """In Gym's form. Raises ValueError."""
+        """Check the row and give it in Gym's form, or raise ValueError."""
         self._check_offered(task := checked(row))
         row = _as_row(row, None)
         if not params_of(row).get("input"):
@@ -139,7 +139,7 @@ def _as_row(row: Json, domain: str | None) -> Json:
 
 
 def _read(path: Path) -> Iterator[tuple[str, Any, str | None]]:
-    """Each task or row, with where it was found and its domain."""
+    """Yield each task or row, with where it was found and its domain."""
     if path.is_dir():
         manifest = next((path / name for name in _MANIFESTS if (path / name).is_file()), None)
         for file in [manifest] if manifest else sorted(path.rglob("[!.]*.json")):

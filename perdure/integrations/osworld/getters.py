@@ -11,7 +11,7 @@ from perdure.recipe.values import Whole
 
 class Getter(Value):
     async def get(self, bench: Bench) -> Any:
-        """None for a file that is missing, or a command that cannot be run."""
+        """Give the value, or None for a missing file or a command that cannot be run."""
         raise NotImplementedError
 
 
@@ -33,7 +33,7 @@ class CommandOutput(Getter):
 
 
 class VmFile(Getter):
-    """With lists, all are fetched, and `gives` picks those that the metric is given."""
+    """A file from the guest. With lists, all are fetched, and `gives` picks the metric's."""
 
     path: str | list[str]
     dest: FileName | list[FileName]

@@ -30,7 +30,7 @@ def trouble(cause: str) -> Transient:
 async def fetch(
     http: httpx.AsyncClient, method: str, url: str, seconds: float, **request: Any
 ) -> httpx.Response:
-    """Raises OSError or httpx.HTTPError."""
+    """Send a request and read a reply of bounded size, or raise OSError or httpx.HTTPError."""
     data = bytearray()
     async with asyncio.timeout(seconds), http.stream(method, url, timeout=None, **request) as reply:
         async for chunk in reply.aiter_bytes():
@@ -92,7 +92,7 @@ class Guest:
             raise self.refusal(reply)
 
     async def execute(self, command: str | list[str], shell: bool = False) -> Json | None:
-        """For commands that are safe to run twice. None if there is no such program."""
+        """Run a command that is safe to run twice. Give None if there is no such program."""
         reply = await self.send("POST", "/execute", json={"command": command, "shell": shell})
         match _json(reply):
             case {"output": str(), "error": str()} as result:

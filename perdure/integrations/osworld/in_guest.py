@@ -1,6 +1,6 @@
-"""Runs inside the guest, sent anew with each request. It needs only Python's standard library.
+"""The code that is sent to the guest with each request. It needs only the standard library.
 
-OSWorld's server cannot tell a repeated request from a new one, so this keeps the marks: who holds
+OSWorld's server cannot tell a repeated request from a new one, so marker files record who holds
 the desktop, which steps are done, and each command's claim and result.
 """
 
@@ -21,7 +21,7 @@ HOME = Path(os.environ.get("PERDURE_MARKS", "/var/tmp/perdure"))
 MARKS, HOLDER = HOME / "marks", HOME / "holder"
 KEPT = 1024 * 1024
 WAIT = 50
-"""Seconds before reporting back. The server gives up on a request after 120."""
+"""A waiter reports back after this many seconds. The server gives up on a request after 120."""
 
 
 def take(lease: str, episode: str, unused: bool) -> Any:
@@ -48,7 +48,7 @@ def marks(add: str = "") -> Any:
 
 
 def run(key: str, command: Any, shell: bool, seconds: float) -> Any:
-    """Whoever may yet write the result holds the lock."""
+    """Run a command at most once, and wait. Whoever may yet write the result holds the lock."""
     result, lock = MARKS / f"{key}.result", (MARKS / f"{key}.lock").open("w")
     if _locked(lock, 0) and not (MARKS / f"{key}.claim").exists():
         if key.startswith("action") and (MARKS / "fence").exists():
@@ -68,7 +68,7 @@ def run(key: str, command: Any, shell: bool, seconds: float) -> Any:
 
 
 def settle(mark: str) -> Any:
-    """Wait for whatever is still running. The fence goes up first, and a release comes last."""
+    """Wait for running commands. Set the marker "fence" before waiting, and any other after."""
     if mark == "fence":
         marks(mark)
     for path in MARKS.glob("*.lock"):
@@ -135,5 +135,5 @@ def main(what: str, lease: str, **fields: Any) -> Any:
 
 
 if __name__ == "__main__":
-    # Encoded, so that a task's `pkill -f NAME` does not find its own NAME in our command line.
+    # The input is encoded, so that a task's `pkill -f NAME` cannot match this command line.
     print(json.dumps(main(**json.loads(base64.b64decode(sys.argv[1])))))

@@ -26,7 +26,7 @@ def check_include_exclude(result: str, rules: Json) -> float:
 
 
 def check_gnome_favorite_apps(result: str, rules: Json) -> float:
-    """OSWorld's own passes the guest's answer to `eval`."""
+    """Compare the lists without `eval`, which OSWorld's version calls on the guest's answer."""
     wanted = sorted(rules["expected"])
     try:
         return float(sorted(ast.literal_eval(result.strip())) == wanted)

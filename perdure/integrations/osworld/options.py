@@ -1,4 +1,4 @@
-"""The recipe's `desktop`."""
+"""The recipe's `desktop` section, and the options of the desktop environment."""
 
 from typing import Annotated
 
@@ -51,7 +51,7 @@ class DesktopSpec(Options):
 
 class DesktopOptions(Options):
     url: Annotated[EnvironmentUrl | None, MAY_CHANGE] = None
-    """The server of a fixed desktop. Without one, each episode gets a desktop in a sandbox."""
+    """This is a fixed desktop's server. Without it, each episode gets a desktop in a sandbox."""
 
 
 def desktop_of(recipe: Recipe) -> DesktopSpec:

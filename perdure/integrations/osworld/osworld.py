@@ -40,13 +40,13 @@ def _python() -> str:
 
 
 def _variables() -> dict[str, str]:
-    """None of the worker's keys, and none of its GPUs, which OSWorld's OCR would take."""
+    """Give OSWorld's variables: none of the worker's keys, and no GPU for its OCR to take."""
     kept = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return kept | {"CUDA_VISIBLE_DEVICES": "", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def offered() -> dict[str, bool]:
-    """See `describe`. Raises ValueError."""
+    """Give the result of `osworld_process.describe`, or raise ValueError."""
     if "error" in (answer := _described(_python())):
         absent = _NOT_INSTALLED in answer["error"]
         why = "is not installed" if absent else f"fails: {ending_of(answer['error'], 300)}"
@@ -66,7 +66,7 @@ def _described(python: str) -> Any:
 
 
 class OSWorld:
-    """Its process starts when it is first needed."""
+    """A child process that runs OSWorld's code. It starts when it is first needed."""
 
     def __init__(self, bench: Bench, place: Place) -> None:
         self._bench, self._relay = bench, Relay(bench.guest, place)

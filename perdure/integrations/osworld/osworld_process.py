@@ -1,4 +1,4 @@
-"""Runs OSWorld's own steps, getters and metrics: a line of JSON in, and one out, for each.
+"""A program that runs OSWorld's steps, getters and metrics, with one JSON line in and out each.
 
 It is a process of its own, perhaps under another Python, so it imports nothing of Perdure's.
 """
@@ -21,7 +21,7 @@ def osworld(name: str) -> Any:
 
 
 def describe() -> Any:
-    """Each thing on offer, and whether it needs more of the guest's ports than the server's."""
+    """Map each step, getter and metric to whether it needs the browser's or VLC's port."""
     steps = vars(osworld("controllers.setup").SetupController)
     getters = vars(osworld("evaluators.getters"))
     offered = {f"step {n[1:-6]}": f for n, f in steps.items() if n.endswith("_setup")}

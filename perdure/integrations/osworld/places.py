@@ -26,15 +26,15 @@ class Place(Protocol):
     def name(self) -> str: ...
 
     def http(self) -> httpx.AsyncClient:
-        """A new client, whose base URL is the guest's server."""
+        """Give a new client whose base URL is the guest's server."""
 
     async def connect(self, port: int) -> Streams:
-        """To another of the guest's ports. Raises OSError if nothing listens there."""
+        """Connect to another of the guest's ports. Raise OSError if nothing listens there."""
 
 
 @cache
 def trusted() -> ssl.SSLContext:
-    """Making one takes longer than most requests do."""
+    """Give one shared TLS context, since making one takes longer than most requests do."""
     return httpx.create_ssl_context()
 
 
@@ -51,7 +51,7 @@ class AtUrl:
         return await asyncio.open_connection(urlsplit(self.name).hostname, port)
 
     async def reach(self) -> None:
-        """Before a run."""
+        """Raise Unreachable, before a run, unless the desktop answers."""
         try:
             async with self.http() as http:
                 await Guest(http, self.name, "").screen_size()
@@ -60,7 +60,7 @@ class AtUrl:
 
 
 class InSandbox(httpx.AsyncBaseTransport):
-    """Requests go by the sandbox's own shell, so any provider will do, and no port is opened."""
+    """A desktop in a sandbox. Requests go by its shell, so any provider works with no open port."""
 
     def __init__(self, provider: SandboxProvider, id: str, address: str) -> None:
         self._provider, self.name = provider, id
@@ -103,6 +103,6 @@ class _Received(io.BytesIO):
 
 
 def sandbox_for(desktop: DesktopSpec, files: str = "") -> SandboxSpec:
-    """`files` is the digest of the folder to build."""
+    """Describe a desktop's sandbox. `files` is the digest of the folder to build."""
     main = Service(desktop.image or Build(), cpus=desktop.cpus, memory_mb=desktop.memory_mb)
     return SandboxSpec({MAIN: main}, files, build_seconds=1500)

@@ -16,7 +16,7 @@ _FETCH = "pip install --no-deps --ignore-requires-python --target gym nemo-gym==
 
 
 def load(source: str, form: str) -> tuple[str, Json]:
-    """Its name and its templates."""
+    """Give the name and the templates of the prompt that `source` refers to."""
     path = Path(source)
     builtin = read_yaml(_BUILTIN, "prompt")[0][form]
     if source == "builtin":

@@ -21,7 +21,7 @@ class Relay:
 
     @asynccontextmanager
     async def listening(self, *others: int) -> AsyncIterator[list[int]]:
-        """The port here for the guest's server, and then one for each of its `others`."""
+        """Yield the local ports that lead to the guest's server and to each of `others`."""
         app = web.Application(client_max_size=MAX_FILE)
         app.router.add_route("*", "/{route:.*}", self._forward)
         sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(1 + len(others))]
@@ -51,17 +51,17 @@ class Relay:
     async def _tunnel(
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        """A closed port is no fault: the agent may have closed the browser."""
+        """Relay a connection. A closed port is no fault: the agent may have quit the browser."""
         with closing(writer), suppress(OSError):
             try:
                 far_reader, far_writer = await self._place.connect(port)
             except Fault as fault:
                 self.fault = fault
             else:
-                await asyncio.gather(_pour(reader, far_writer), _pour(far_reader, writer))
+                await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
 
 
-async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with closing(writer), suppress(OSError):
         while chunk := await reader.read(2**16):
             writer.write(chunk)

@@ -20,7 +20,7 @@ _STRING_COMMENT_OR_NEWLINE = re.compile(
 
 
 def fenced(text: str) -> list[str]:
-    """Each fenced block is an action, and may end with a signal. So may a signal stand alone."""
+    """Give the actions: each fenced block, and a signal that ends a block or stands alone."""
     text = _THINKING.sub(lambda found: "" if found[2] is None else found[0], text).strip()
     actions = [text] if text in SIGNALS else []
     for block in _fences(text):
@@ -32,7 +32,7 @@ def fenced(text: str) -> list[str]:
 
 
 def section(text: str, name: str) -> str:
-    """Some models write a line break between sections as a backslash and an n."""
+    """Give the text under `## NAME`. Some models write a line break as a backslash and an n."""
     pieces = text.split("```")
     pieces[::2] = [re.sub(_SPELT_NEWLINE, "\n", prose) for prose in pieces[::2]]
     for part in re.split(r"^[ \t]*##(?:[ \t]+|$)", "```".join(pieces), flags=re.MULTILINE)[1:]:
@@ -42,7 +42,7 @@ def section(text: str, name: str) -> str:
 
 
 def sections(text: str, screen: Sequence[int]) -> str | None:
-    """The one action under `## Code:`, or None if there is none that could be run."""
+    """Give the one action under `## Code:`, or None if there is none that could be run."""
     code = section(text, "Code")
     if blocks := _fences(code):
         code = _LANGUAGE.sub("", blocks[-1])
@@ -70,7 +70,7 @@ def _fences(text: str) -> list[str]:
 
 
 def _to_pixels(call: ast.AST, screen: Sequence[int]) -> bool:
-    """If x and y are both within 1, they are fractions of the screen."""
+    """Rewrite a call's x and y as pixels. If both are within 1, they are screen fractions."""
     match call:
         case ast.Call(ast.Attribute(ast.Name("pyautogui"), name), arguments, keywords) if (
             name in _POINTS

@@ -15,7 +15,7 @@ from perdure.integrations.osworld.task import Check, SetupStep, Task
 
 
 async def run_steps(bench: Bench, osworld: OSWorld, stage: str, steps: list[SetupStep]) -> None:
-    """A retry goes on from where the last attempt was. A command is collected, not run again."""
+    """Run the steps that no earlier attempt did. A started command is awaited, not run again."""
     done = (await bench.guest.ask("marks"))["marks"] if steps else []
     for number, step in enumerate(steps):
         key, kind = f"{stage}-{number}", STEPS.get(step.type)

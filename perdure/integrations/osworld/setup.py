@@ -18,7 +18,7 @@ _COMMAND_SECONDS = 120
 
 class Step(Section):
     async def run(self, bench: Bench, key: str) -> None:
-        """`key` names the step alike on every attempt."""
+        """Run the step. `key` identifies it, and is the same on every attempt."""
         raise NotImplementedError
 
 
@@ -29,12 +29,12 @@ async def _post(bench: Bench, route: str, must: bool, **request: Any) -> None:
 
 
 def _before_the_agent(key: str) -> bool:
-    """Afterwards, a file or a program that is not there may be the agent's doing."""
+    """Say whether the step precedes the agent. Later, a missing file may be the agent's doing."""
     return key.startswith("config")
 
 
 class Execute(Step):
-    """As in OSWorld, its exit status counts only for `until`."""
+    """A step that runs a command. As in OSWorld, its exit status counts only for `until`."""
 
     command: Command
     shell: bool = False

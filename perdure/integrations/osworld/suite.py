@@ -22,7 +22,7 @@ open(sys.argv[3], "w").write(str(float(score)))
 
 
 async def run_test_suite(bench: Bench, tests: str, options: Json) -> float:
-    """As in OSWorld, tests that cannot be loaded, or that raise, give 0."""
+    """Run the tests in the guest. As in OSWorld, tests that fail to load or raise give 0."""
     guest, there = bench.guest, Path(f"/tmp/perdure-{secrets.token_hex(8)}")
     for file in filter(Path.is_file, list(bench.folder.rglob("*"))):
         await guest.execute(

@@ -65,7 +65,7 @@ class Evaluator(Value):
         return self.func == "infeasible"
 
     def checks(self) -> Iterator[Check]:
-        """Raises ValueError, naming the field."""
+        """Yield the evaluator's checks, or raise ValueError naming the field."""
         funcs = [self.func] if isinstance(self.func, str) else self.func
         columns = []
         for name in ("result", "expected", "options"):
@@ -87,13 +87,13 @@ class Task(Value):
 
     @property
     def steps(self) -> dict[str, SetupStep]:
-        """By their place in the task."""
+        """Give every set-up step by its place in the task, such as `config[0]`."""
         stages = {"config": self.config, "evaluator.postconfig": self.evaluator.postconfig}
         return {f"{name}[{n}]": s for name, steps in stages.items() for n, s in enumerate(steps)}
 
 
 def fields_of(row: Json) -> Any:
-    """A row is Gym's, or is a task itself."""
+    """Give the task's fields from a row, which is either in Gym's form or the task itself."""
     metadata = row.get(METADATA)
     return metadata.get("osworld_task") if isinstance(metadata, dict) else row
 
@@ -103,7 +103,7 @@ def task_of(row: Json) -> Task:
 
 
 def checked(row: Json) -> Task:
-    """Raises ValueError, naming the field."""
+    """Give a row's task after checking all of it, or raise ValueError naming the field."""
     task = _read(Task, fields_of(row), f"{METADATA}.osworld_task" if METADATA in row else "")
     for place, step in task.steps.items():
         if kind := STEPS.get(step.type):

@@ -60,7 +60,7 @@ class Routes:
         return _reply({"status": "ok"})
 
     async def _config(self, request: web.Request) -> web.Response:
-        """It names the address that the collector has just reached us by."""
+        """Give the collector its configuration, with the address that it has just used."""
         names = [*routing_of(self._recipe).routes, *self._options.agent_names]
         try:
             host, port = request.url.host_subcomponent or "", request.url.port or 80
@@ -122,7 +122,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def _body(request: web.Request, most: int) -> Json:
-    """Raises ValueError."""
+    """Read a JSON object of up to `most` bytes. Raise ValueError if it is not one."""
     try:
         return await read_object(request, most)
     except web.HTTPRequestEntityTooLarge:
@@ -132,7 +132,7 @@ async def _body(request: web.Request, most: int) -> Json:
 
 
 def _unprocessable(error: ValueError) -> web.HTTPException:
-    """In FastAPI's form, which is what Gym's own servers send."""
+    """Make a 422 reply in FastAPI's form, which is what Gym's own servers send."""
     if isinstance(error, ValidationError):
         problems = [(e["loc"], e["msg"]) for e in error.errors()[:20]]
     else:

@@ -1,4 +1,4 @@
-"""The episodes behind /run. One that can be joined outlives the request that began it."""
+"""The episodes behind /run. One with a rollout id outlives the request that began it."""
 
 import asyncio
 import json
@@ -24,14 +24,14 @@ class Episodes:
         self._runtime, self._recipe, self._tickets = runtime, recipe, Tickets(runtime.journal)
         # Under another recipe, the same request is for another experiment.
         self._scope = json.dumps([scope, essence(recipe), recipe.digests])
-        # The same after a restart, so that the new workers take up all that the old ones left.
+        # This name survives a restart of `serve`, so new workers take up what the old ones left.
         self._caller = f"{address} {self._scope}"
         self._places = asyncio.Semaphore(recipe.concurrency)
         self._newest = WeakValueDictionary[str, RunRequest]()
         self._playing: dict[str, asyncio.Task[Outcome]] = {}
 
     async def answer(self, asked: RunRequest) -> Json:
-        """The caller must send this at once. It is cancelled if its client hangs up."""
+        """Give the reply, which the caller must send at once. A client's hang-up cancels it."""
         while asked.named:
             claim = await self._tickets.claim(asked.key(self._scope))
             self._newest[claim.run] = asked
@@ -76,7 +76,7 @@ class Episodes:
                 await asyncio.sleep(1)
 
     async def _cancel(self, run: str) -> None:
-        """Nobody can ask for this episode again."""
+        """Cancel an episode that has no rollout id, since nobody can ask for it again."""
         if run in self._playing:
             with suppress(RPCError, TimeoutError):
                 async with asyncio.timeout(2):

@@ -70,11 +70,11 @@ class RunRequest:
     row: Json
     typed: bool
     named: bool
-    """Whether it has a rollout id. Without one, a repeat cannot be told from a new request."""
+    """The request has a rollout id. Without one, a repeat cannot be told from a new request."""
 
     @classmethod
     def parse(cls, body: Json, check_row: Callable[[Any], Json]) -> Self:
-        """Raises ValueError, naming the field."""
+        """Parse a flat or typed body, or raise ValueError naming the field."""
         enveloped = (
             isinstance(body.get("episode_id"), dict) or {"episode_id", "task"} <= body.keys()
         )
@@ -86,7 +86,7 @@ class RunRequest:
         return cls(body, check_row(body), typed=False, named=named)
 
     def key(self, scope: str) -> str:
-        """The body holds the rollout id and the attempt."""
+        """Identify the request by its scope and its body, with Gym's rollout id and attempt."""
         return hashlib.sha256(json.dumps([scope, self.body], sort_keys=True).encode()).hexdigest()
 
     def reply(self, outcome: Outcome) -> Json:
@@ -104,7 +104,7 @@ class RunRequest:
         return result | {key: self.body[key] for key in theirs if key in self.body}
 
     def refusal(self, cause: str) -> Json:
-        """No episode was played. Any status but 200 would end the whole collection."""
+        """Give the reply for a refused request. It goes as a 200, or the collection ends."""
         failure = {
             "_ng_failure_class": "environment_server_failed",
             "_ng_failure_terminal": False,
@@ -131,7 +131,7 @@ class RunRequest:
 
 
 def head_config(host: str, port: int, agent_names: Iterable[str]) -> str:
-    """The collector wants an agent for each name in its rows, with a server of its own in front."""
+    """Write the collector's configuration: an agent for each name, behind a server of its own."""
     servers = {f"{SERVER}_agent": SERVER}
     servers |= {name: f"{SERVER}_for_{name}" for name in agent_names if name not in servers}
     config: Json = {}

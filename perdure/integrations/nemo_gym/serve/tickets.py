@@ -1,4 +1,4 @@
-"""Which episode a request is for: the one it began before, until that one's reply has gone out."""
+"""Matching requests to episodes. A repeated request joins its episode until the reply is sent."""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,11 +11,11 @@ from perdure.journal.journal import Journal, retry_io
 
 
 class Ticket(Value):
-    """Each request's log alternates: a run is begun, then delivered."""
+    """An entry in a request's log. The entries alternate: a run is begun, then delivered."""
 
     run: str
     delivered_by: str | None = None
-    """Tells apart two requests that deliver at once."""
+    """This id tells apart two requests that deliver at once."""
 
 
 class Claim(NamedTuple):
@@ -33,9 +33,9 @@ class Tickets:
         return await retry_io(partial(self._claim, f".served/{key}"))
 
     async def deliver(self, claim: Claim) -> bool:
-        """Whether this caller is the one that may send the reply.
+        """Record the delivery, and say whether this caller is the one to send the reply.
 
-        It comes first: a kill in between wastes a sample, but never repeats one.
+        The record precedes the reply, so a kill in between wastes a sample but never repeats one.
         """
         ticket, place = (
             Ticket(run=claim.run, delivered_by=new_id()),

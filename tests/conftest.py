@@ -1,9 +1,11 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import settings
 
 import perdure
+from perdure.testing import play_async
 from tests.support.desktop import Desktop
 from tests.support.gym import StandIn
 from tests.support.model import ScriptedModel
@@ -45,6 +47,12 @@ def model():
 async def client(home, model):
     async with perdure.connect(home=home, model_url=model.url) as client:
         yield client
+
+
+@pytest.fixture
+def play(model):
+    """Plays an episode with no Temporal server, for a test of what an episode's steps do."""
+    return partial(play_async, model=model.url)
 
 
 @pytest.fixture

@@ -68,6 +68,7 @@ def test_the_readme_example(shell, model):
     ]
 
 
+@pytest.mark.slow
 def test_the_pages_on_forks_and_the_client(alone, model):
     [script] = blocks("docs/forks.md", "sh", {MODEL_URL: model.url})
     [code] = blocks("docs/client.md", "python", {MODEL_URL: model.url})
@@ -116,7 +117,11 @@ async def test_the_extending_pages_dataset_format(client, model, tmp_path):
     model.script = lambda request: says(request.prompt)
     (tmp_path / "questions.py").write_text(blocks("docs/extending.md", "python")[0])
     (tmp_path / "questions.txt").write_text("Why?\n")
-    recipe = blocks("docs/extending.md", "yaml")[0] + "environment: counter\nskip_verification: true"
+    (tmp_path / "plain.py").write_text("import perdure\nclass Plain(perdure.Environment): ...")
+    recipe = (
+        blocks("docs/extending.md", "yaml")[0]
+        + "environment: plain.py:Plain\nskip_verification: true"
+    )
     (tmp_path / "recipe.yaml").write_text(recipe)
 
     [outcome] = [outcome async for outcome in await client.run(tmp_path / "recipe.yaml")]

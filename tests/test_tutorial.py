@@ -4,6 +4,8 @@ import asyncio
 import re
 from collections import Counter
 
+import pytest
+
 from tests.support.manual import MODEL_URL, blocks, run
 from tests.support.model import calls, says
 from tests.support.processes import lines
@@ -46,6 +48,7 @@ def scripts(model):
     return rest
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(alone, model):
     first, kill, resume, show, report, _ = scripts(model)
     model.script = plays

@@ -68,7 +68,7 @@ async def _follow(
     except OSError as error:
         raise PerdureError(
             f"The results cannot be written to {folder.path}: {error}. Finished steps are kept. "
-            "Mend that, then run the same command again."
+            "Correct that, then run the same command again."
         ) from None
     except asyncio.CancelledError:
         await files.close()
@@ -115,7 +115,7 @@ def _advice(state: RunState, folder: Folder) -> list[str]:
         return [
             "",
             f"Halted, as this would fail every episode: {state.suspect.cause}",
-            "Mend that, then run the same command again to go on.",
+            "Correct that, then run the same command again to go on.",
         ]
     advice = []
     if state.pending:

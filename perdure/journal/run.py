@@ -250,7 +250,7 @@ class RunState:
 
 def never_worked(result: Result, tool: str) -> Result:
     cause = (
-        f"The tool {tool} has never once worked: {result.troubles[tool].cause}. Mend it or raise "
+        f"The tool {tool} has never once worked: {result.troubles[tool].cause}. Fix it or raise "
         "the limit, and use `perdure retry`. For a mistake of the model's, raise perdure.ToolError."
     )
     failure = Failure(step="tool", kind=FaultKind.TOOL_NEVER_WORKED, cause=cause, permanent=True)

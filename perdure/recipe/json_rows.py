@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -39,11 +40,7 @@ def read_rows(source: TaskSource) -> Iterator[tuple[str, Any]]:
 
 def _opens_an_object(line: str) -> bool:
     """Say whether the line opens an indented JSON object that continues on the next line."""
-    return (
-        line.lstrip().startswith("{")
-        and line.rstrip().endswith(("{", "[", ","))
-        and not line.rstrip().endswith("},")
-    )
+    return len(line) < 1000 and bool(re.fullmatch(r"\s*\{(.*[{\[]|.*[^}],)?\s*", line))
 
 
 def as_json(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -64,7 +61,7 @@ def _parsed(place: str, text: str) -> Any:
     except json.JSONDecodeError as error:
         raise BadInput(
             f"{place}: this row is not valid JSON ({_problem(error)}). "
-            f"Mend or remove it. It begins: {one_line(text, 60)}"
+            f"Correct or remove it. It begins: {one_line(text, 60)}"
         ) from None
     except ValueError as error:
         raise BadInput(f"{place}: {error}.") from None
@@ -79,7 +76,7 @@ def _document(path: object, start: str, file: IO[str]) -> list[tuple[str, Any]]:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
         problem = f"this is not valid JSON ({_problem(error)})"
-        raise BadInput(f"{path}, line {error.lineno}: {problem}. Mend it, or {cure}") from None
+        raise BadInput(f"{path}, line {error.lineno}: {problem}. Correct it, or {cure}") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(
             f"{path}: {too_deep() if type(error) is RecursionError else error}."

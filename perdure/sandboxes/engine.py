@@ -47,5 +47,5 @@ class Engine:
             raise Unavailable(
                 FaultKind.NO_CONTAINER_ENGINE,
                 f"{self.name} does not work: {ending_of(ran.errors, 300)}\n"
-                "Start or mend it, or choose another with --set sandboxes.cpu.engine=NAME.",
+                "Start or correct it, or choose another with --set sandboxes.cpu.engine=NAME.",
             )

@@ -14,6 +14,8 @@ from tests.support.tasks import run_command, task, tasks
 
 TRIES = 6
 
+pytestmark = pytest.mark.slow
+
 
 def most_attempts(model):
     keys = [request.key for request in list(model.requests)]

@@ -10,7 +10,7 @@ async def test_a_reply_held_through_a_full_disk_outlives_its_attempt(home, model
     create, refused = FolderStore.create, []
 
     async def full(store, key, data):
-        if b'"step":"model"' in data:
+        if b'"kind":"replied"' in data:
             refused.append(key)
             raise OSError(errno.ENOSPC, "No space left on device")
         return await create(store, key, data)

@@ -65,16 +65,16 @@ class Slow(External):
         threading.Event().wait(30)
 
 
-async def test_the_agents_time_limit_in_a_tool_keeps_the_credit(client, model):
+async def test_the_agents_time_limit_in_a_tool_keeps_the_credit(play, model):
     model.script = in_turn(calls(("add", {}), ("wait", {}), ("add", {})))
-    outcome = await client.episode({"environment": Slow, "limits": {"agent": 3}}, task(0))
+    outcome = await play({"environment": Slow, "limits": {"agent": 3}}, task(0))
 
     assert (outcome.reward, outcome.termination) == (1, "agent_time_limit")
 
 
-async def test_a_tool_that_hangs_is_given_up_and_its_thread_is_reported(client, model):
+async def test_a_tool_that_hangs_is_given_up_and_its_thread_is_reported(play, model):
     model.script = in_turn(calls(("block", {})), says("done"))
-    outcome = await client.episode({"environment": Slow, "limits": {"tool": 0.2}}, task(0))
+    outcome = await play({"environment": Slow, "limits": {"tool": 0.2}}, task(0))
 
     assert (outcome.reward, outcome.termination, OUTSIDE) == (0, "completed", {})
     assert outcome.row["perdure"]["left_open"] == [
@@ -114,9 +114,9 @@ async def test_a_rebuild_that_diverges_closes_what_it_made_and_begins_again(clie
     assert (outcome.row["perdure"]["restarts"], len(outcome.response.output), OUTSIDE) == (1, 1, {})
 
 
-async def test_what_an_earlier_seed_made_under_no_label_is_reported(client, model):
+async def test_what_an_earlier_seed_made_under_no_label_is_reported(play, model):
     model.script = in_turn(says("done"))
-    outcome = await client.episode({"environment": Handle}, task(0) | {"seeds": 2})
+    outcome = await play({"environment": Handle}, task(0) | {"seeds": 2})
 
     assert (outcome.reward, len(OUTSIDE)) == (1, 1)
     assert "an earlier attempt at the seed" in outcome.row["perdure"]["left_open"][0]

@@ -80,11 +80,11 @@ async def test_each_mistake_is_an_observation_that_is_counted_by_kind(client, mo
         ([RuntimeError] * 3, "environment_error"),
     ],
 )
-async def test_only_a_bad_value_on_every_try_is_the_agents(client, model, raised, expected):
+async def test_only_a_bad_value_on_every_try_is_the_agents(play, model, raised, expected):
     RAISES.extend(raised)
     model.script = in_turn(calls(("divide", {"by": 2})), says("done"))
 
-    outcome = await client.episode({"environment": Calculator}, task(0))
+    outcome = await play({"environment": Calculator}, task(0))
 
     assert outcome.row.get("reward", outcome.termination) == expected
 
@@ -105,10 +105,10 @@ async def test_a_replay_keeps_the_mistakes_and_waits_for_no_time_out(client, mod
     assert ([outcome.reward async for outcome in fork], len(BEGUN)) == ([3], 2)
 
 
-async def test_an_agent_behind_the_gateway_is_told_the_same(client, tmp_path):
+async def test_an_agent_behind_the_gateway_is_told_the_same(play, tmp_path):
     puppets = Puppets(tmp_path / "puppets")
     recipe = puppets.recipe() | {"environment": Calculator, "limits": {"tool": 1}}
-    episode = asyncio.create_task(client.episode(recipe, task(0)))
+    episode = asyncio.create_task(play(recipe, task(0)))
     try:
         agent = await puppets.next()
         told = [await agent.post("tools/divide", {"by": 0}), await agent.post("tools/search", {})]

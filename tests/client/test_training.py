@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 from examples import train_loop
 from tests.support.gate import Gate
 from tests.support.model import follows_the_prompt, says
@@ -11,6 +13,7 @@ from tests.support.puppet import Puppets, soon
 from tests.support.tasks import run_command, task, tasks
 
 
+@pytest.mark.slow
 async def test_no_call_straddles_an_update_and_each_has_its_version(client, model):
     weights, straddled, batches, times = [0], [], [], random.Random(1)
 

@@ -124,6 +124,7 @@ async def test_an_episode_waits_for_a_server_that_is_down_and_may_be_cancelled(
     assert ([tally(outcome) async for outcome in run], len(model.requests)) == ([(1, 1, 0)], 3)
 
 
+@pytest.mark.slow
 async def test_a_call_that_hangs_in_two_sessions_is_an_observation_and_has_no_effect(
     client, model, gym
 ):
@@ -144,6 +145,7 @@ async def test_a_server_that_stalls_once_is_not_the_agents_doing(client, model, 
     assert tally(outcome) == (1, 1, 0) and "given up" not in str(outcome.response.output)
 
 
+@pytest.mark.slow
 async def test_a_server_that_stays_frozen_is_a_failure(client, gym):
     gym.after["increment_counter"], gym.after["seed_session"] = [hang], [None, hang, hang, hang]
     outcome = await client.episode(gym.recipe() | {"limits": {"tool": 1, "seed": 2}}, gym_task(1))
@@ -181,6 +183,7 @@ async def test_running_out_of_time_earns_no_second_sample(client, model, gym, li
     assert ("earns no second sample" in outcome.cause, len(model.requests)) == (True, 1)
 
 
+@pytest.mark.slow
 async def test_a_replay_gets_the_time_that_its_calls_took_and_is_closed_if_cut_off(client, gym):
     gym.after["increment_counter"] = [
         lambda _: asyncio.sleep(3),
@@ -254,6 +257,7 @@ def gym_command(gym, *flags):
     )
 
 
+@pytest.mark.slow
 def test_a_verify_that_is_sent_again_is_the_same_member_of_its_group(shell, model, gym):
     write_rows(shell.folder / "tasks.jsonl", [gym_task(1)])
     gym.after["verify"] = [hang] * 3
@@ -277,6 +281,7 @@ def test_a_verify_that_is_sent_again_is_the_same_member_of_its_group(shell, mode
 
 
 @pytest.mark.parametrize("dispatch", ["queued", "local"])
+@pytest.mark.slow
 def test_a_draining_worker_sees_its_sessions_out(cluster, model, gym, dispatch):
     write_rows(cluster.folder / "tasks.jsonl", [gym_task(1, 2, label=n) for n in range(4)])
     gate = Gate()

@@ -26,6 +26,7 @@ def url(server, monkeypatch):
     return f"s3://{BUCKET}/{secrets.token_hex(4)}"
 
 
+@pytest.mark.slow
 async def test_of_many_writers_one_wins_and_all_read_its_bytes(url):
     store = open_store(url)
     await check_store(store)
@@ -37,6 +38,7 @@ async def test_of_many_writers_one_wins_and_all_read_its_bytes(url):
         assert await store.get(key) == b"%d" % won.index(True)
 
 
+@pytest.mark.slow
 async def test_a_write_that_is_sent_again_knows_itself_and_may_be_large(url):
     data = secrets.token_bytes(12 * 2**20)
 
@@ -45,6 +47,7 @@ async def test_a_write_that_is_sent_again_knows_itself_and_may_be_large(url):
     assert await open_store(url + "x").get("key") is None
 
 
+@pytest.mark.slow
 async def test_a_wrong_key_or_bucket_is_named_and_is_not_an_empty_journal(url, monkeypatch):
     with pytest.raises(OSError, match="NoSuchBucket"):
         await open_store("s3://no-such-bucket").get("key")
@@ -56,6 +59,7 @@ async def test_a_wrong_key_or_bucket_is_named_and_is_not_an_empty_journal(url, m
 
 
 @pytest.mark.parametrize(("on_a_miss", "message"), [(404, "overwrites"), (403, "s3:ListBucket")])
+@pytest.mark.slow
 async def test_a_server_that_cannot_hold_a_journal_is_refused(url, monkeypatch, on_a_miss, message):
     async def accept(request):
         status = on_a_miss if request.method == "GET" else 200
@@ -67,6 +71,7 @@ async def test_a_server_that_cannot_hold_a_journal_is_refused(url, monkeypatch, 
             await check_store(open_store(url))
 
 
+@pytest.mark.slow
 def test_an_unreachable_store_is_named_before_anything_starts(url, alone, model):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -95,6 +100,7 @@ def test_an_unreachable_store_is_named_before_anything_starts(url, alone, model)
         ("s3://bucket", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials"),
     ],
 )
+@pytest.mark.slow
 def test_bad_settings_are_refused_before_any_request(url, monkeypatch, given, settings, message):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
@@ -103,6 +109,7 @@ def test_bad_settings_are_refused_before_any_request(url, monkeypatch, given, se
     assert "hunter22" not in str(refusal.value)
 
 
+@pytest.mark.slow
 async def test_listing_and_deleting_touch_one_folder(url):
     store = open_store(url)
     for key in ("run/a/1", "run/b", "run2/a"):

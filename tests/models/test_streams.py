@@ -10,8 +10,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perdure.agents.gateway import streams as gateway
 from perdure.core.errors import Fault, Transient, Unavailable
+from perdure.models.api import ModelRequest
 from perdure.models.receiving import events
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec
@@ -45,7 +45,9 @@ async def assembled(data, size=7):
 
 async def call(model, settings=STREAM, api=chat):
     async with aclosing(ModelServer(model.url)) as server:
-        return await server.complete(api, api.encode({"input": []}, None), "episode", 1, settings)
+        return await server.complete(
+            api, api.encode(ModelRequest({"input": []})), "episode", 1, settings
+        )
 
 
 @given(pieces=st.lists(st.text(), min_size=1), size=st.integers(1, 50))
@@ -126,7 +128,7 @@ async def test_calls_signatures_and_token_ids_add_up():
     ],
 )
 async def test_a_streamed_reply_has_the_items_of_a_plain_one(model, api, name, body):
-    model.script = streaming(gateway.events(name, {}, body))
+    model.script = streaming("".join(api.events({}, body)).encode())
 
     assert (await call(model, api=api)).items == api.decode(body, "1").items
     assert model.requests[0].body["stream"] is True

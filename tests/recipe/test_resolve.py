@@ -113,7 +113,7 @@ MISTAKES = {
     "[" * 5000: "nests more than 64",
     LAUGHS: "with aliases expanded",
     "#" * 2**21: "over 1 MiB",
-    TEXT.encode("cp1252"): "line 3: this is not UTF-8",
+    TEXT.encode("cp1252"): "is not UTF-8 text, near .*name: mod",
 }
 
 

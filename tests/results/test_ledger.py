@@ -90,6 +90,7 @@ def dealt(draw, kinds, number):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_every_figure_matches_the_ledger_of_mistakes_and_faults(shell, model, seed):
     draw, ledger, ended = random.Random(seed), Ledger(), {}
     names = [f"{task}.{repeat}" for task in range(TASKS) for repeat in range(REPEATS)]

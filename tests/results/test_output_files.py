@@ -4,7 +4,7 @@ import math
 import pytest
 
 from perdure.core.types import EpisodeId, Failure, Verdict
-from perdure.journal.episode import EpisodeState
+from perdure.journal.episode import AgentState, EpisodeState
 from perdure.journal.plan import Plan, Row
 from perdure.journal.run import RunState
 from perdure.recipe.schema import Recipe
@@ -41,7 +41,7 @@ async def written(folder, fields, *ends, broken=()):
     episodes = [
         EpisodeState(
             EpisodeId("r", n, 0),
-            termination="completed",
+            agent=AgentState(termination="completed"),
             **{"failure" if end is FAILURE else "verdict": end},
         )
         for n, end in enumerate(ends)

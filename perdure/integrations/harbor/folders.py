@@ -63,7 +63,7 @@ def _toml(folder: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(_text(folder, "task.toml"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"task.toml is not TOML: {error}. Mend it") from None
+        raise ValueError(f"task.toml is not TOML: {error}. Correct it") from None
 
 
 def _text(folder: Path, name: str) -> str:

@@ -100,7 +100,7 @@ def load(source: str) -> tuple[str, Json]:
     try:
         try_out(prompt)
     except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise BadInput(f"{source}: a template does not render: {error}. Mend it.") from None
+        raise BadInput(f"{source}: a template does not render: {error}. Correct it.") from None
     return name, prompt.model_dump(mode="json")
 
 

@@ -27,7 +27,7 @@ class Strict(Value):
             error = invalid.errors()[0]
         key = ".".join(map(str, error["loc"]))
         if error["type"] == "extra_forbidden":
-            problem = "is not a key that Perdure can honour. Mend or remove it"
+            problem = "is not a key that Perdure can honour. Correct or remove it"
         elif error["type"] == "missing":
             problem = "is missing. Add it"
         elif error["type"] == "value_error":

@@ -76,7 +76,7 @@ class GymAgent(ExternalAgent):
             raise BadInput(str(fault)) from None
         except (Fault, TimeoutError) as error:
             said = str(error) or f"{server.url} does not answer within 60 s."
-            raise Unreachable(f"{said} Start the agent's server, or mend agent.url.") from None
+            raise Unreachable(f"{said} Start the agent's server, or correct agent.url.") from None
 
 
 @dataclass

@@ -379,7 +379,7 @@ def _output(call: ToolCall, seen: ToolResult) -> str:
 def _untrusted(server: GymServer) -> NotSent:
     return NotSent(
         FaultKind.SESSION_LOST,
-        f"Nobody can vouch for the session on {server.url}: that server has restarted, "
+        f"The session on {server.url} cannot be trusted: that server has restarted, "
         "the worker that watched it is gone, or a request to it was cut off.",
     )
 

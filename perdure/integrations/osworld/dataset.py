@@ -77,7 +77,9 @@ class DesktopTasks(DatasetFormat):
         if self._url or desktop.image:
             return row
         if not (folder := Path(str(desktop.build))).joinpath("Dockerfile").is_file():
-            raise BadInput(f"desktop.build: {folder} has no Dockerfile. Add one, or mend the path.")
+            raise BadInput(
+                f"desktop.build: {folder} has no Dockerfile. Add one, or correct the path."
+            )
         self._built = self._built or keep(archive_of(folder.parent, folder.name))
         return row | {BUILD: self._built}
 

@@ -111,7 +111,9 @@ class Guest:
                 answer = dict(json.loads(ran["output"]))
             except (ValueError, TypeError):
                 said = ending_of(ran["error"], 300)
-                raise trouble(f"The desktop {self.name} cannot keep our marks: {said}") from None
+                raise trouble(
+                    f"The desktop {self.name} cannot keep Perdure's marker files: {said}"
+                ) from None
             if "lost" in answer:
                 raise Transient(
                     FaultKind.SESSION_LOST,

@@ -126,7 +126,7 @@ def _try_out(check: Check) -> None:
     except (LookupError, TypeError, AttributeError, OSError) as error:
         said = f"its rules have no {error}" if isinstance(error, KeyError) else error
         raise ValueError(
-            f"evaluator.expected does not suit {check.func}: {said}. Mend it"
+            f"evaluator.expected does not suit {check.func}: {said}. Correct it"
         ) from None
 
 
@@ -139,4 +139,4 @@ def _read(kind: type[M], given: Any, place: str) -> M:
         # A union adds the names of its members to the path.
         path = place + "".join(p for p in parts if p != ".str" and not ("[" in p[1:] or "-" in p))
         said = error["msg"].removeprefix("Value error, ")
-        raise ValueError(f"{path.lstrip('.') or 'the task'}: {said}. Mend it") from None
+        raise ValueError(f"{path.lstrip('.') or 'the task'}: {said}. Correct it") from None

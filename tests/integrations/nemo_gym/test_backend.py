@@ -24,9 +24,9 @@ async def test_each_episode_has_its_own_cookie_and_the_server_sees_its_indices(c
 
 
 @pytest.mark.parametrize(("echoes", "seeds"), [(True, 1), (False, 2)])
-async def test_a_typed_seed_counts_only_if_its_id_is_echoed(client, echoes, seeds):
+async def test_a_typed_seed_counts_only_if_its_id_is_echoed(play, echoes, seeds):
     with StandIn(typed=True, echoes=echoes) as gym:
-        outcome = await client.episode(gym.recipe(), gym_task(1, start=5) | {"task_id": 7})
+        outcome = await play(gym.recipe(), gym_task(1, start=5) | {"task_id": 7})
 
     assert outcome.reward == 1
     sessions, bodies = zip(*gym.sent("seed_session"), strict=True)
@@ -35,19 +35,19 @@ async def test_a_typed_seed_counts_only_if_its_id_is_echoed(client, echoes, seed
     assert bodies[0]["task_data"] == {"initial_count": 5, "expected_count": 6, "task_id": 7}
 
 
-async def test_a_hidden_restart_costs_no_score_and_no_model_call(client, model):
+async def test_a_hidden_restart_costs_no_score_and_no_model_call(play, model):
     with StandIn(proxied=True) as gym:
         model.script = in_turn(calls(("increment_counter", {"count": 1})), says("."))
         gym.after["increment_counter"] = [lambda _: gym.counts.clear()]
-        outcome = await client.episode(gym.recipe(), gym_task(1, start=5))
+        outcome = await play(gym.recipe(), gym_task(1, start=5))
 
     assert (outcome.reward, len(model.requests), gym.live) == (1, 2, set())
     assert "left_open" not in outcome.row["perdure"]
 
 
-async def test_a_seeds_observation_is_one_user_message(client, model, gym):
+async def test_a_seeds_observation_is_one_user_message(play, model, gym):
     gym.after["seed_session"] = [lambda _: {"observation": "It is dark."}]
-    outcome = await client.episode(gym.recipe(), gym_task(1))
+    outcome = await play(gym.recipe(), gym_task(1))
 
     seen = {"role": "user", "content": "It is dark."}
     assert [request.history.count(seen) for request in model.requests] == [1, 1, 1]
@@ -56,7 +56,7 @@ async def test_a_seeds_observation_is_one_user_message(client, model, gym):
     assert verified[1:] == [seen | {"type": "message"}]
 
 
-async def test_no_name_of_a_tool_reaches_a_control_route(client, model, gym):
+async def test_no_name_of_a_tool_reaches_a_control_route(play, model, gym):
     names = [
         "verify",
         "seed_session",
@@ -67,16 +67,16 @@ async def test_no_name_of_a_tool_reaches_a_control_route(client, model, gym):
     ]
     offered = [TOOLS[0] | {"name": name} for name in names]
     model.script = in_turn(calls(*[(name, {}) for name in (*names, "hidden")]), says("done"))
-    await client.episode(gym.recipe(), gym_task(0, tools=offered + TOOLS))
+    await play(gym.recipe(), gym_task(0, tools=offered + TOOLS))
 
     assert [route for route, _, _ in gym.log] == ["seed_session", "verify", "close_session"]
     assert [result.count("Unknown tool") for result in model.requests[1].results] == [1] * 7
 
 
-async def test_what_a_handler_says_is_the_tools_result_even_its_500(client, model, gym):
+async def test_what_a_handler_says_is_the_tools_result_even_its_500(play, model, gym):
     gym.after["get_counter_value"] = [lambda _: web.json_response("KeyError", status=500)]
     model.script = in_turn(calls(("get_counter_value", {}), ("increment_counter", "{")), says("."))
-    outcome = await client.episode(gym.recipe(), gym_task(0))
+    outcome = await play(gym.recipe(), gym_task(0))
 
     raised, unparsed = model.requests[1].results
     assert (outcome.reward, raised) == (1, '"KeyError"')
@@ -99,10 +99,10 @@ async def test_a_one_call_recipe_takes_each_step_once(client, temporal, model, g
 
 
 @pytest.mark.parametrize("route", ["seed_session", "verify"])
-async def test_a_rejected_row_fails_with_the_servers_own_words(client, gym, route):
+async def test_a_rejected_row_fails_with_the_servers_own_words(play, gym, route):
     detail = [{"loc": ["body", "colour"], "msg": "Field required", "input": "x" * 9000}]
     gym.after[route] = [lambda _: web.json_response({"detail": detail}, status=422)]
-    outcome = await client.episode(gym.recipe(), gym_task(1))
+    outcome = await play(gym.recipe(), gym_task(1))
 
     assert (outcome.step, outcome.kind) == (route.split("_")[0], "environment_rejected")
     assert outcome.cause == f"{gym.url}/{route} answered 422: body.colour: Field required"
@@ -110,10 +110,10 @@ async def test_a_rejected_row_fails_with_the_servers_own_words(client, gym, rout
 
 
 @pytest.mark.parametrize("reward", [None, "1", float("nan")])
-async def test_a_reward_that_is_no_number_is_a_failure(client, gym, reward):
+async def test_a_reward_that_is_no_number_is_a_failure(play, gym, reward):
     gym.after["verify"] = [lambda _: {"reward": reward}]
 
-    assert (await client.episode(gym.recipe(), gym_task(0))).kind == "verifier_error"
+    assert (await play(gym.recipe(), gym_task(0))).kind == "verifier_error"
 
 
 async def test_bad_input_is_refused_before_anything_starts(client, model, gym):

@@ -133,6 +133,7 @@ def test_rows_with_no_id_never_join_and_are_cancelled_when_their_client_leaves(s
         assert staying.result()["reward"] == 1
 
 
+@pytest.mark.slow
 def test_token_ids_are_exact_across_a_kill_and_delivery_is_remembered(shell, model):
     gate, body = Gate(allowed=2), task(1, 2, label="tokens") | NAMED
 

@@ -79,12 +79,10 @@ def test_a_run_with_its_summary_its_images_and_its_page(shell, model, desktop):
         ([CLICK, *[acts("x", finish="length")] * 5], {}, "max_output_tokens", 1),
     ],
 )
-async def test_endings_and_their_scores(client, model, desktop, replies, more, ending, reward):
+async def test_endings_and_their_scores(play, model, desktop, replies, more, ending, reward):
     model.script = in_order(*replies)
 
-    outcome = await client.episode(
-        desktop.recipe(max_turns=2), desktop_task("click 960 270\n", **more)
-    )
+    outcome = await play(desktop.recipe(max_turns=2), desktop_task("click 960 270\n", **more))
 
     assert (outcome.termination, outcome.reward, len(model.requests)) == (
         ending,
@@ -93,7 +91,7 @@ async def test_endings_and_their_scores(client, model, desktop, replies, more, e
     )
 
 
-async def test_fenced_replies_are_never_sampled_again(client, model, desktop):
+async def test_fenced_replies_are_never_sampled_again(play, model, desktop):
     model.script = in_order(
         says("Hm."),
         says("```python\npyautogui.click(1, 1)\n```\n```WAIT```"),
@@ -102,19 +100,19 @@ async def test_fenced_replies_are_never_sampled_again(client, model, desktop):
         says("DONE"),
     )
 
-    outcome = await client.episode(desktop.recipe("osworld"), desktop_task("click 1 1\n"))
+    outcome = await play(desktop.recipe("osworld"), desktop_task("click 1 1\n"))
 
     assert (outcome.reward, outcome.row["perdure"]["steps"]) == (1, 5)
     assert list(map(pictures, model.requests)) == [1, 2, 3, 4, 4]
 
 
-async def test_an_overflow_sheds_a_screenshot_for_that_step(client, model, desktop):
+async def test_an_overflow_sheds_a_screenshot_for_that_step(play, model, desktop):
     def full():
         return error(400, "This model's maximum context length is 8 tokens.")
 
     model.script = in_order(CLICK, CLICK, full(), CLICK, full(), full(), full())
 
-    outcome = await client.episode(desktop.recipe(), desktop_task())
+    outcome = await play(desktop.recipe(), desktop_task())
 
     assert (list(map(pictures, model.requests)), outcome.termination) == (
         [1, 2, 3, 2, 3, 2, 1],
@@ -122,7 +120,7 @@ async def test_an_overflow_sheds_a_screenshot_for_that_step(client, model, deskt
     )
 
 
-async def test_a_lost_reply_repeats_no_command(client, model, desktop):
+async def test_a_lost_reply_repeats_no_command(play, model, desktop):
     logs = [
         step("execute", command=f"echo {name} {{SCREEN_WIDTH_HALF}} >>log", shell=True)
         for name in ("before", "after")
@@ -136,7 +134,7 @@ async def test_a_lost_reply_repeats_no_command(client, model, desktop):
 
     model.script, desktop.after["execute"] = script, [None, None, None, drop]
 
-    outcome = await client.episode(desktop.recipe(), task)
+    outcome = await play(desktop.recipe(), task)
 
     assert (outcome.reward, outcome.row["perdure"]["retries"]) == (1, 3)
 
@@ -160,7 +158,7 @@ async def test_a_bad_screenshot_is_a_failure_and_a_retry_goes_on(client, model, 
     ).data == desktop.screen()
 
 
-async def test_a_fixed_desktop_has_one_episode_at_a_time(client, model, desktop):
+async def test_a_fixed_desktop_has_one_episode_at_a_time(play, model, desktop):
     at_once = []
 
     async def script(_):
@@ -170,9 +168,7 @@ async def test_a_fixed_desktop_has_one_episode_at_a_time(client, model, desktop)
         return DONE
 
     model.script = script
-    outcomes = await asyncio.gather(
-        *(client.episode(desktop.recipe(), desktop_task()) for _ in range(2))
-    )
+    outcomes = await asyncio.gather(*(play(desktop.recipe(), desktop_task()) for _ in range(2)))
 
     assert sorted((o.reward, o.row["desktop_reused"], len(model.requests)) for o in outcomes) == [
         (1, 0, 2),
@@ -208,7 +204,7 @@ async def test_an_episode_begins_again_only_on_a_desktop_that_was_reset(client, 
         ("or", ["half", "same"], 1),
     ],
 )
-async def test_set_up_and_several_checks(client, model, desktop, conj, files, reward):
+async def test_set_up_and_several_checks(play, model, desktop, conj, files, reward):
     (desktop.folder / "gold").write_text("a\nb\n")
     gold = {"type": "cloud_file", "path": f"{desktop.url}/gold", "dest": "gold"}
     config = [
@@ -226,9 +222,7 @@ async def test_set_up_and_several_checks(client, model, desktop, conj, files, re
     model.script = lambda _: DONE
 
     recipe = desktop.recipe(desktop={"proxy": "proxy.example:3128"})
-    outcome = await client.episode(
-        recipe, desktop_task(config=config, evaluator=evaluator, proxy=True)
-    )
+    outcome = await play(recipe, desktop_task(config=config, evaluator=evaluator, proxy=True))
 
     assert (outcome.reward, outcome.row["success"], outcome.row["without_proxy"]) == (
         reward,
@@ -242,11 +236,11 @@ async def test_set_up_and_several_checks(client, model, desktop, conj, files, re
     ]
 
 
-async def test_an_evaluators_fault_is_a_failure(client, model, desktop):
+async def test_an_evaluators_fault_is_a_failure(play, model, desktop):
     file = {"type": "vm_file", "path": "log", "dest": "log"}
     model.script, desktop.after["file"] = lambda _: DONE, [lambda _: web.Response(status=500)] * 3
 
-    outcome = await client.episode(
+    outcome = await play(
         desktop.recipe(),
         desktop_task(evaluator={"func": "diff_text_file", "result": file, "expected": file}),
     )
@@ -254,7 +248,7 @@ async def test_an_evaluators_fault_is_a_failure(client, model, desktop):
     assert (outcome.step, outcome.kind) == ("verify", "desktop_error")
 
 
-async def test_a_getters_command_that_times_out_is_a_failure(client, model, desktop):
+async def test_a_getters_command_that_times_out_is_a_failure(play, model, desktop):
     def late(_):
         return web.json_response({"status": "error", "message": "timed out"}, status=500)
 
@@ -264,10 +258,10 @@ async def test_a_getters_command_that_times_out_is_a_failure(client, model, desk
 
     model.script = script
 
-    assert (await client.episode(desktop.recipe(), desktop_task())).kind == "desktop_error"
+    assert (await play(desktop.recipe(), desktop_task())).kind == "desktop_error"
 
 
-async def test_what_the_set_up_saved_and_a_command_that_never_starts(client, model, desktop):
+async def test_what_the_set_up_saved_and_a_command_that_never_starts(play, model, desktop):
     config = [
         step("execute", command="echo a", stdout="was"),
         step("execute", command="no-such-program", until={"returncode": 0}),
@@ -283,12 +277,12 @@ async def test_what_the_set_up_saved_and_a_command_that_never_starts(client, mod
     )
 
     assert (
-        await client.episode(desktop.recipe(), desktop_task(config=config, evaluator=evaluator))
+        await play(desktop.recipe(), desktop_task(config=config, evaluator=evaluator))
     ).reward == 1
 
 
 @pytest.mark.parametrize(("code", "reward"), [("x = 1", 1), ("x = 2", 0), ("x = (", 0)])
-async def test_a_test_suite_runs_in_the_guest(client, model, desktop, code, reward):
+async def test_a_test_suite_runs_in_the_guest(play, model, desktop, code, reward):
     (desktop.folder / "mine.py").write_text(code)
     (desktop.folder / "gold").write_text(
         "import mine, os\ndef test(): return mine.x == 1 and 'PERDURE_MARKS' in os.environ"
@@ -299,7 +293,7 @@ async def test_a_test_suite_runs_in_the_guest(client, model, desktop, code, rewa
     )
     model.script = lambda _: DONE
 
-    outcome = await client.episode(
+    outcome = await play(
         desktop.recipe(),
         desktop_task(
             evaluator={

@@ -7,7 +7,9 @@ import pytest
 from perdure import BadInput
 from perdure.cli import flags
 from perdure.integrations.osworld import replies
-from perdure.recipe.resolve import resolve
+from perdure.models.request import body_for
+from perdure.recipe.resolve import Setting, resolve
+from perdure.testing import play_async
 from tests.support import plugins
 from tests.support.desktop import DONE, desktop_task
 from tests.support.model import says
@@ -23,21 +25,13 @@ OWN = [{}, {"temperature": 0.9}, {"temperature": 0.9, "top_p": 0.8, "max_output_
 
 @pytest.mark.parametrize("given", FLAGS, ids=str)
 @pytest.mark.parametrize("name", RECIPES)
-async def test_the_sampling_table(client, model, desktop, name, given):
-    model.script = lambda _: says("DONE") if name == "osworld" else DONE
-    recipe = resolve(desktop.recipe(name), flags.settings(given)).check().model_dump()
+def test_the_sampling_table(name, given):
+    settings = [Setting.parse("agent.prompt=builtin"), *flags.settings(given)]
+    recipe = resolve(name, settings).check()
     template = {"metadata": {"extra_body": '{"chat_template_kwargs": {"other": 1}}'}}
-    rows = [
-        {
-            "responses_create_params": own | (template if own else {}),
-            "verifier_metadata": {"osworld_task": desktop_task()},
-        }
-        for own in OWN
-    ]
 
-    assert [outcome.reward async for outcome in await client.run(recipe, rows)] == [1] * 3
-
-    for own, request in zip(OWN, model.requests, strict=True):
+    for own in OWN:
+        body = body_for(recipe.model, own | (template if own else {}) | {"input": []}, None)
         wanted = RECIPES[name] | {
             key.replace("output_", ""): value for key, value in (own | given).items()
         }
@@ -45,14 +39,25 @@ async def test_the_sampling_table(client, model, desktop, name, given):
             {"other": 1} if own else {}
         )
         wanted |= {"chat_template_kwargs": kwargs} if kwargs else {}
-        assert request.body == wanted | {"model": "scripted", "messages": request.history}
+        assert body == wanted | {"messages": []}
+
+
+async def test_a_rows_sampling_reaches_the_model(model, desktop):
+    model.script = lambda _: DONE
+    task = {"osworld_task": desktop_task()}
+    row = {"responses_create_params": {"top_p": 0.8}, "verifier_metadata": task}
+
+    outcome = await play_async(desktop.recipe("osworld-nano-omni"), row, model.url)
+
+    [request] = model.requests
+    assert (outcome.reward, request.body["top_p"], request.body["temperature"]) == (1, 0.8, 0.6)
 
 
 @pytest.mark.parametrize("name", RECIPES)
-async def test_a_filtered_reply_earns_no_second_sample(client, model, desktop, name):
+async def test_a_filtered_reply_earns_no_second_sample(play, model, desktop, name):
     model.script = lambda _: says("", "content_filter")
     row = {"verifier_metadata": {"osworld_task": desktop_task()}}
-    outcome = await client.episode(desktop.recipe(name), row)
+    outcome = await play(desktop.recipe(name), row)
 
     assert (outcome.termination, len(model.requests)) == ("content_filter", 1)
 

@@ -9,6 +9,17 @@ import os
 import socket
 from pathlib import Path
 
+_STEPS = {
+    "seeded": "seed",
+    "agent_opened": "open_agent",
+    "replied": "model",
+    "tool_ran": "tool",
+    "agent_closed": "close_agent",
+    "verified": "verify",
+    "resources_closed": "close_resources",
+    "ended": "outcome",
+}
+
 
 def tell(**event):
     with socket.create_connection(("127.0.0.1", int(os.environ["LEDGER_PORT"]))) as line:
@@ -21,7 +32,7 @@ def _about(path, data):
         return {"kind": "log"}
     if path.parent.parent.name != "episodes":
         return {"kind": "plan"}
-    kind = json.loads(data.partition(b"\n")[2])["step"]
+    kind = _STEPS[json.loads(data.partition(b"\n")[2])["kind"]]
     # Every turn but the last is a model call and one tool call, after the seed and the agent.
     step = f"{kind} {int(path.name) // 2}" if kind in ("model", "tool") else kind
     return {"kind": kind, "step": step, "task": int(path.parent.name.partition(".")[0])}

@@ -1,101 +1,91 @@
-"""The steps of an agent that owns its loop: open it, wait for its next move, and close it."""
+"""Waiting for the next move of an agent that owns its loop."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property
+from typing import cast
 
-from temporalio import activity
-
-from perdure.activities.host import WORKER_QUEUE
-from perdure.activities.perform import Context, perform
-from perdure.activities.resources import EnvironmentSteps
-from perdure.agents.external import Exit
+from perdure.activities.step import WORKER_QUEUE, Step
+from perdure.agents.agent import agent_of
+from perdure.agents.external import AgentProcess, Exit, ExternalAgent
 from perdure.agents.gateway.gateway import Gateway
 from perdure.agents.gateway.session import GatewaySession
-from perdure.core.connections import Connections
 from perdure.core.errors import Fault, FaultKind, Permanent, Transient
-from perdure.core.types import EpisodeId
-from perdure.journal.record import AgentAction, AgentMoved, AgentOpened, ExternalSession, Record
+from perdure.journal.record import OUT_OF_TIME, AgentAction, AgentMoved, Record
 from perdure.sandboxes.pools import this_machine
-from perdure.workflows.messages import MACHINE_QUEUE, Progress, Step
+from perdure.workflows.messages import MACHINE_QUEUE
 
 _QUIET = 120
-"""Seconds after which a step ends with no event, so that a crash cannot lose the agent's time."""
+"""A step ends after so many seconds with no event, so that a crash cannot lose the agent's time."""
+_LOSSES = (FaultKind.AGENT_LOST, FaultKind.SESSION_LOST)
 
 
-class ExternalAgentSteps(EnvironmentSteps):
-    def __init__(self, connections: Connections, gateway: Gateway) -> None:
-        super().__init__(gateway.journal, connections)
-        self._gateway = gateway
+class ExternalAgentStep(Step):
+    """The base of the steps that may deal with an agent which owns its loop."""
 
-    @activity.defn(name="activate")
-    async def activate(self, step: Step) -> Progress:
-        waited = partial(self._gateway.waited, EpisodeId.parse(step.episode))
-        return await perform(
-            self.journal, step, self._activate, self._rule_out_a_fault, self.record_loss, waited
-        )
+    def on_fault(self, fault: Fault) -> Record | None:
+        return self.loss(fault) if isinstance(fault, Transient) and fault.kind in _LOSSES else None
 
-    async def open(self, context: Context) -> Record:
-        episode, process = context.episode, self.process(context)
-        if episode.agent.termination:
-            return AgentOpened()
-        if episode.environment.stepwise:
-            context.external_agent.for_stepwise()
-        session = await self._gateway.open(context.plan, episode, episode.position, process.socket)
-        started = await process.open(session.access)
-        opened = ExternalSession(
-            port=session.port,
-            recorded=session.recorded,
-            unrecorded_effects=started.unrecorded_effects,
-            machine=started.machine,
-        )
-        action = AgentAction(state=started.state)
-        return AgentOpened(action=action, external=opened, agent_queues=_here(context))
+    @property
+    def gateway(self) -> Gateway:
+        assert self.services.gateway is not None
+        return self.services.gateway
 
-    async def close(self, context: Context) -> Record:
-        """The agent stops first, or it would take the gateway's going for a fault."""
-        process = self.process(context)
-        try:
-            await process.stop(services=context.plan.recipe.agent.stop_services)
-        finally:
-            await self._gateway.close(context.episode.id, abandon_calls=True)
-        row_fields, logs = await process.collect_logs()
-        return context.closed(row_fields=row_fields, logs=logs and await context.files.put(logs))
+    @property
+    def external_agent(self) -> ExternalAgent:
+        return cast(ExternalAgent, agent_of(self.plan.recipe, self.plan.prompt))
 
-    async def _activate(self, context: Context) -> Record:
-        async with self._stopping_if_lost(context):
-            return await self._next_move(context)
+    @cached_property
+    def process(self) -> AgentProcess:
+        return self.external_agent.process(self.plan, self.episode, self.session, self.backend)
 
-    async def _rule_out_a_fault(self, context: Context) -> None:
-        """Time that ran out while the agent was backing off from a fault is not its doing."""
-        if session := self._gateway.session(context.episode.id, context.episode.agent.session or 0):
-            async with self._stopping_if_lost(context):
+    @property
+    def queues_here(self) -> tuple[str, ...]:
+        return () if self.plan.queues.private else (WORKER_QUEUE, MACHINE_QUEUE + this_machine())
+
+
+class Activate(ExternalAgentStep):
+    name = "activate"
+
+    async def work(self) -> Record:
+        async with self._stopping_if_lost():
+            return await self._next_move()
+
+    async def on_timeout(self) -> Record:
+        # Time that ran out while the agent was backing off from a fault is not its doing.
+        session = self.gateway.session(self.episode.id, self.episode.agent.session or 0)
+        if session and self.budget.seconds > 0:
+            async with self._stopping_if_lost():
                 _raise_its_fault(session, "Its time ran out.")
+        if self.budget.limit == "agent":
+            return AgentMoved(action=AgentAction(termination=OUT_OF_TIME))
+        return await super().on_timeout()
+
+    def waited(self) -> float:
+        return self.gateway.waited(self.episode.id)
 
     @asynccontextmanager
-    async def _stopping_if_lost(self, context: Context) -> AsyncIterator[None]:
+    async def _stopping_if_lost(self) -> AsyncIterator[None]:
         try:
             yield
         except Transient as fault:
-            if fault.kind in (FaultKind.AGENT_LOST, FaultKind.SESSION_LOST):
-                # Its calls in flight go on: the next attempt may want their replies.
-                await self._gateway.close(context.episode.id, abandon_calls=False)
+            if fault.kind in _LOSSES:
+                # Its calls in flight go on, since the next session may want their replies.
+                await self.gateway.close(self.episode.id, abandon_calls=False)
                 with suppress(Fault):
-                    await self.process(context).stop(services=True)
+                    await self.process.stop(services=True)
             raise
 
-    async def _next_move(self, context: Context) -> Record:
-        episode, process = context.episode, self.process(context)
-        assert episode.agent.session is not None
-        if not (session := self._gateway.session(episode.id, episode.agent.session)):
-            await process.reattach()
-            session = await self._gateway.open(
-                context.plan, episode, episode.agent.session, process.socket
-            )
-        if episode.agent.queues != (here := _here(context)):
-            return AgentMoved(agent_queues=here)
-        turn = session.turn = session.turn or asyncio.create_task(process.run(session.access))
+    async def _next_move(self) -> Record:
+        episode, number = self.episode, self.episode.agent.session
+        assert number is not None
+        if not (session := self.gateway.session(episode.id, number)):
+            await self.process.reattach()
+            session = await self.gateway.open(self.plan, episode, number, self.process.socket)
+        if episode.agent.queues != self.queues_here:
+            return AgentMoved(agent_queues=self.queues_here)
+        turn = session.turn = session.turn or asyncio.create_task(self.process.run(session.access))
         if event := await session.next_event(episode, _QUIET):
             return event
         if not turn.done():
@@ -105,10 +95,6 @@ class ExternalAgentSteps(EnvironmentSteps):
         exit = turn.result()
         action = AgentAction(termination=await _ending(exit, session), state=exit.state)
         return AgentMoved(action=action, exit_status=exit.status, response=exit.response)
-
-
-def _here(context: Context) -> tuple[str, ...]:
-    return () if context.plan.queues.private else (WORKER_QUEUE, MACHINE_QUEUE + this_machine())
 
 
 def _raise_its_fault(session: GatewaySession, said: str) -> None:

@@ -1,34 +1,57 @@
 """Opening and closing the agent's session."""
 
-from temporalio import activity
+from typing import Any
 
-from perdure.activities.activate import ExternalAgentSteps
-from perdure.activities.perform import Context, perform
-from perdure.core.plugins import returned
-from perdure.journal.record import AgentAction, AgentOpened, Record
-from perdure.workflows.messages import Progress, Step
+from perdure.activities.activate import ExternalAgentStep
+from perdure.activities.close import Closing
+from perdure.core.errors import Fault
+from perdure.journal.record import AgentAction, AgentClosed, AgentOpened, ExternalSession, Record
 
 
-class AgentSteps:
-    def __init__(self, external: ExternalAgentSteps) -> None:
-        self.journal, self._external = external.journal, external
+class OpenAgent(ExternalAgentStep):
+    name = "open_agent"
 
-    @activity.defn(name="open_agent")
-    async def open(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._open, on_fault=self._external.record_loss)
+    async def work(self) -> Record:
+        episode = self.episode
+        if not self.plan.traits.agent.external:
+            return AgentOpened(
+                action=self.action_from(await self.agent.open(self.seen_by_agent), "open")
+            )
+        if episode.agent.termination:
+            return AgentOpened()
+        if episode.environment.stepwise:
+            self.external_agent.for_stepwise()
+        session = await self.gateway.open(self.plan, episode, episode.position, self.process.socket)
+        started = await self.process.open(session.access)
+        opened = ExternalSession(
+            port=session.port,
+            recorded=session.recorded,
+            unrecorded_effects=started.unrecorded_effects,
+            machine=started.machine,
+        )
+        action = AgentAction(state=started.state)
+        return AgentOpened(action=action, external=opened, agent_queues=self.queues_here)
 
-    @activity.defn(name="close_agent")
-    async def close(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._close)
 
-    async def _open(self, context: Context) -> Record:
-        if context.plan.traits.agent.external:
-            return await self._external.open(context)
-        return AgentOpened(
-            action=returned(await context.agent.open(context.episode), AgentAction, "open")
+class CloseAgent(ExternalAgentStep, Closing):
+    name, closes = "close_agent", "the agent"
+
+    async def work(self) -> Record:
+        if not self.plan.traits.agent.external:
+            return self._closed()
+        # The agent stops first, or it would take the gateway's going for a fault.
+        try:
+            await self.process.stop(services=self.plan.recipe.agent.stop_services)
+        finally:
+            await self.gateway.close(self.episode.id, abandon_calls=True)
+        row_fields, logs = await self.process.collect_logs()
+        return self._closed(
+            row_fields=row_fields, logs=await self.files.put(logs) if logs else None
         )
 
-    async def _close(self, context: Context) -> Record:
-        if context.plan.traits.agent.external:
-            return await self._external.close(context)
-        return context.closed()
+    def on_fault(self, fault: Fault) -> Record | None:
+        return self._closed(left_open=what) if (what := self.left_open(fault)) else None
+
+    def _closed(self, **fields: Any) -> AgentClosed:
+        skip = self.plan.recipe.skip_verification
+        return AgentClosed(failure=self.failure, unverified=skip, **fields)

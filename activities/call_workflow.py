@@ -11,15 +11,15 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.service import RPCError
 
 from perdure.activities.causes import spelt_out
-from perdure.activities.dispatcher.supervisor import call_id, start_of
-from perdure.activities.progress import progress_of
+from perdure.activities.dispatcher.supervisor import call_id, routing_of, task_timeout_for
+from perdure.activities.limits import budget
 from perdure.activities.rpc import retry_rpc
 from perdure.core.errors import Exhausted, FaultKind, Permanent
 from perdure.core.types import EpisodeId, Failure
 from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal, retry_io
 from perdure.journal.record import Replied
-from perdure.workflows.messages import CALL_WORKFLOW, Call
+from perdure.workflows.messages import CALL_WORKFLOW, Call, StepInput
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,25 @@ class CallWorkflows:
 
     async def _make(self, call: EpisodeState, number: int) -> None:
         plan = await self.journal.plan(call.id.run, 0)
-        start = start_of(plan, call.id, progress_of(await self.journal.episode(call.id)))
+        episode = await self.journal.episode(call.id)
+        step = StepInput(
+            episode=str(call.id),
+            name="model",
+            position=call.position,
+            digest=call.digest,
+            revision=plan.revision,
+            call=number,
+            budget=budget("model", plan.recipe.limits, episode),
+        )
         try:
             await self.temporal.execute_workflow(
                 CALL_WORKFLOW,
-                Call(start=start, number=number, digest=call.digest),
+                Call(step=step, routing=routing_of(plan), turns=episode.transcript.turns),
                 id=call_id(call.id, number),
                 task_queue=plan.queues.episodes,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                task_timeout=timedelta(seconds=start.heartbeat),
+                task_timeout=task_timeout_for(plan),
+                request_eager_start=plan.queues.private,
                 static_summary=f"a model call of {call.id}",
             )
         except WorkflowFailureError as failed:

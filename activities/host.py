@@ -1,6 +1,82 @@
-"""The task queues for the steps of a session that not every worker can go on with."""
+"""A worker's activities: which it offers, and what becomes of one that Temporal gives up."""
 
-import secrets
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
 
-WORKER_QUEUE = f"perdure-host-{secrets.token_hex(6)}"
-"""This process's own, which ends with it."""
+from temporalio import activity
+
+from perdure.activities.activity import Activity
+from perdure.activities.heartbeat import heartbeat
+from perdure.activities.step import WORKER_QUEUE, Services
+from perdure.core import telemetry
+from perdure.core.types import StepName
+from perdure.journal.fence import Fence
+from perdure.workflows.messages import Progress, StepInput
+
+
+class ActivityHost:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._locks = WeakValueDictionary[tuple[str, int | None], asyncio.Lock]()
+        self._abandoned: set[asyncio.Task[None]] = set()
+
+    def offer(self, *names: StepName) -> list[Callable[..., Any]]:
+        def named(name: StepName) -> Callable[..., Any]:
+            @activity.defn(name=name)
+            async def run(given: StepInput) -> Progress:
+                return await self._run(given)
+
+            return run
+
+        return list(map(named, names))
+
+    async def aclose(self) -> None:
+        for task in self._abandoned:
+            task.cancel()
+
+    async def _run(self, given: StepInput) -> Progress:
+        info, current = activity.info(), Activity(self._services, given)
+        queue = "perdure-episodes" if info.task_queue == WORKER_QUEUE else info.task_queue
+        waited = info.started_time - info.current_attempt_scheduled_time
+        telemetry.QUEUE_WAIT.labels(queue).observe(max(waited.total_seconds(), 0))
+        in_use = telemetry.SLOTS_IN_USE.labels(queue).track_inprogress()
+        lock = self._locks.setdefault((given.episode, given.call), asyncio.Lock())
+        with in_use, heartbeat(current.details, given.episode):
+            work = asyncio.create_task(current.run(lock))
+            if model := self._services.model:
+                work.add_done_callback(lambda _: model.slots.forget((current.id, given.call)))
+            try:
+                return await asyncio.shield(work)
+            except asyncio.CancelledError:
+                why = activity.cancellation_details()
+                if why and (why.not_found or why.timed_out) and not why.cancel_requested:
+                    current.abandoned = True
+                    self._abandoned.add(task := asyncio.create_task(self._finish(current, work)))
+                    task.add_done_callback(self._abandoned.discard)
+                    raise
+                if why and why.worker_shutdown:
+                    current.attempt.hurry = True
+                    current.count_as_a_wait()
+                work.cancel()
+                return await work
+
+    async def _finish(self, current: Activity, work: asyncio.Task[Progress]) -> None:
+        """Let the step in flight finish, unless another process takes it over.
+
+        On a starved machine heartbeats come too late, though nothing is wrong. The next attempt
+        then often comes to this same worker, waits, and finds the record.
+        """
+        journal = self._services.journal
+        try:
+            while not work.done():
+                with suppress(OSError):
+                    step, height = current.step, current.fence_height
+                    if step and await Fence(journal, step.episode).is_above(height):
+                        break
+                await asyncio.wait([work], timeout=max(journal.store.poll, 0.25))
+        finally:
+            work.cancel()
+            work.add_done_callback(lambda _: work.cancelled() or work.exception())

@@ -1,14 +1,16 @@
-"""One model call. This is the only step on a model queue."""
+"""One model call, which runs only on a model queue."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import cast
 
-from temporalio import activity
-
-from perdure.activities.perform import Context, Paused, perform
+from perdure.activities.measure import count_tokens
+from perdure.activities.slots import CallSlots
+from perdure.activities.step import Step
 from perdure.agents.agent import StepAgent
 from perdure.agents.gateway import calls, relay, transcript
 from perdure.core.errors import Fault, FaultKind, Permanent
@@ -16,15 +18,13 @@ from perdure.core.plugins import returned
 from perdure.core.text import parse_json
 from perdure.core.types import Json
 from perdure.journal import images
-from perdure.journal.journal import Journal
-from perdure.journal.record import AgentAction, Received, Record, Replied
+from perdure.journal.record import OUT_OF_TIME, AgentAction, Received, Record, Replied
 from perdure.models.answer import Answer
 from perdure.models.api import ModelApi, api_of, gateway_apis
 from perdure.models.audit import Auditor, Truncated
 from perdure.models.finish import FILTERED, OVERFLOW, UNPARSEABLE
 from perdure.models.request import body_for, seeded
 from perdure.models.server import ModelServer
-from perdure.workflows.messages import Progress, Step
 
 _ABOUT_ARGUMENTS: dict[str, re.Pattern[str]] = {
     FaultKind.MODEL_REJECTED: re.compile(
@@ -37,129 +37,150 @@ _ABOUT_ARGUMENTS: dict[str, re.Pattern[str]] = {
 }
 
 
-class ModelStep:
-    def __init__(self, journal: Journal, server: ModelServer) -> None:
-        self.journal, self._server = journal, server
-        self._auditor = Auditor(server)
+class ModelClient:
+    """A worker's model server, with what the worker has learnt of it."""
 
-    @activity.defn(name="model")
-    async def call(self, step: Step) -> Progress:
-        return await perform(self.journal, step, self._unless_paused, self._rule_out_an_outage)
+    def __init__(self, server: ModelServer, queue: str, slots: int) -> None:
+        self.server, self.queue = server, queue
+        self.auditor, self.slots = Auditor(server), CallSlots(slots)
 
-    async def _unless_paused(self, context: Context) -> Record:
-        """Temporal knows that this step has begun, so a pause is either seen here, or waits."""
-        if context.step.call is None and (received := context.episode.transcript.unread):
-            return _read(context, received)
-        if (gate := await self.journal.gate(context.plan.run)).closed:
-            raise Paused
-        record = await (self._call if context.step.call is None else self._relay)(context)
-        version = gate.version_of(context.plan)
-        if isinstance(record, Received | Replied) and record.reply and version is not None:
-            reply = record.reply.model_copy(update={"policy_version": version})
-            return record.model_copy(update={"reply": reply})
-        return record
 
-    async def _rule_out_an_outage(self, context: Context) -> None:
+class CallModel(Step):
+    name = "model"
+    _queued_at: float | None = None
+    _called_at: float | None = None
+
+    async def work(self) -> Record:
+        if received := self.episode.transcript.unread:
+            return self._read(received)
+        if self.episode.call is None:
+            return await self._call()
+        return await self._relay(self.episode.call)
+
+    async def on_timeout(self) -> Record:
+        if self.budget.seconds > 0:
+            await self._rule_out_an_outage()
+        if self.budget.limit == "agent":
+            return Replied(action=AgentAction(termination=OUT_OF_TIME))
+        return await super().on_timeout()
+
+    def waited(self) -> float:
+        return (self._called_at or time.monotonic()) - self._queued_at if self._queued_at else 0
+
+    @property
+    def _client(self) -> ModelClient:
+        assert self.services.model
+        return self.services.model
+
+    async def _rule_out_an_outage(self) -> None:
         """Time that ran out on a dead server is not the agent's doing, nor this call's."""
-        server, budget = self._server, context.step.budget
+        server, budget, model = self._client.server, self.budget, self.plan.recipe.model
         await server.check()
         if budget.limit == "model":
             server.check_silence(budget.seconds / 2, "Calls are reaching limits.model.")
         if budget.limit != "agent":
             return
-        model = context.plan.recipe.model
-        first = not (context.episode.transcript.turns or context.step.call)
+        first = not (self.episode.transcript.turns or self.episode.call)
+        silent = first and server.silence() >= budget.seconds / 2
         name = model.name or next(iter(server.models), None)
         # It may have been a long sample after all, so it is not drawn again unasked.
-        if (first and server.silence() >= budget.seconds / 2) or await self._auditor.has_hung(
-            api_of(model), name
-        ):
+        if silent or await self._client.auditor.has_hung(api_of(model), name):
             cause = f"limits.agent ran out while {server.url} was answering no call at all."
             raise Permanent(FaultKind.MODEL_TIMEOUT, cause)
 
-    async def _call(self, context: Context) -> Record:
-        model, episode = context.plan.recipe.model, context.episode
-        agent = cast(StepAgent, context.agent)
-        request = dict(returned(agent.request(context.row, episode), dict, "request"))
+    async def _call(self) -> Record:
+        model, episode, said = self.plan.recipe.model, self.episode, self.episode.transcript
+        agent, server = cast(StepAgent, self.agent), self._client.server
+        row = deepcopy(self.row) if self.plan.recipe.agent.digest else self.row
+        request = dict(returned(agent.request(row, self.seen_by_agent), dict, "request"))
         if not request.get("input"):
             raise Permanent(FaultKind.NO_PROMPT, "The row has no input, and seed() returned none.")
-        if context.plan.traits.environment.stores_images:
-            request["input"] = await images.expanded(context.files, request["input"])
-        if len(self._server.models) == 1:
-            request.setdefault("model", self._server.models[0])
+        if self.plan.traits.environment.stores_images:
+            request["input"] = await images.expanded(self.files, request["input"])
+        if len(server.models) == 1:
+            request.setdefault("model", server.models[0])
         with _bad_request():
-            body = body_for(model, request, episode.transcript.reasoning_field)
+            body = body_for(model, request, said.reasoning_field)
         try:
-            answer = await self._complete(
-                context, api_of(model), body, episode.transcript.turns + 1
-            )
+            answer = await self._complete(api_of(model), body, said.turns + 1)
             if agent.keeps_history:
-                said = episode.transcript
-                thought = any(item["type"] == "reasoning" for item in said.items)
-                self._auditor.check_growth(answer, said.details, said.usage if thought else None)
+                reasoned = said.usage if any(i["type"] == "reasoning" for i in said.items) else None
+                self._client.auditor.check_growth(answer, said.details, reasoned)
         except Fault as fault:
-            arguments = [call.arguments for call in episode.transcript.calls]
-            if ending := _agents_doing(fault, episode.transcript.turns, arguments):
-                if ending == OVERFLOW:
-                    return Replied(action=agent.shorten(episode))
+            ending = _agents_doing(fault, said.turns, [call.arguments for call in said.calls])
+            if ending == OVERFLOW:
+                return Replied(
+                    action=self.action_from(agent.shorten(self.seen_by_agent), "shorten")
+                )
+            if ending:
                 return Replied(action=AgentAction(termination=ending))
             raise
-        items, reply = answer.items, answer.reply.since(episode.transcript.token_sequence)
+        items, reply = answer.items, answer.reply.since(said.token_sequence)
         if agent.takes_replies_as_they_are:
             return Replied(action=agent.read(episode, items, reply), reply=reply)
         return Received(items=items, reply=reply)
 
-    async def _relay(self, context: Context) -> Record:
-        """For the gateway. The reply is kept whole, since its agent may read any of it."""
-        recipe, id, number = context.plan.recipe, context.episode.id, context.step.call or 0
-        asked, request = await calls.read(self.journal, id, number)
-        if len(self._server.models) == 1:
-            request = request | {"model": self._server.models[0]}
+    def _read(self, received: Received) -> Replied:
+        agent, episode = cast(StepAgent, self.agent), self.episode
+        given = received.model_copy(deep=True)
+        action = self.action_from(agent.read(self.seen_by_agent, given.items, given.reply), "read")
+        # The raw reply is in the record before.
+        read = Replied(action=action, reply=received.reply.model_copy(update={"raw": {}}))
+        if agent.max_turns and agent.turns_taken(episode.after(read, "", 0)) >= agent.max_turns:
+            last = replace(action, termination=action.termination or "max_turns")
+            return read.model_copy(update={"action": last})
+        return read
+
+    async def _relay(self, number: int) -> Record:
+        """Make a call for the gateway. The reply is kept whole, as its agent may read any of it."""
+        model, server = self.plan.recipe.model, self._client.server
+        asked, request = await calls.read(self.services.journal, self.episode.id, number)
+        if len(server.models) == 1:
+            request = request | {"model": server.models[0]}
         with _bad_request():
-            api, body = relay.outward(context.plan, context.row, asked.api, request)
+            api, body = relay.outward(self.plan, self.row, asked.api, request)
         try:
-            answer = await self._complete(context, api, body, number + 1)
+            answer = await self._complete(api, body, number + 1)
         except Fault as fault:
-            spoken = gateway_apis(recipe.model)[asked.api]
+            spoken = gateway_apis(model)[asked.api]
             arguments = transcript.last_arguments(spoken, request)
             if ending := _agents_doing(fault, asked.earlier, arguments):
                 refusal = relay.refusal(spoken, ending, fault.said)
                 return Replied(action=AgentAction(termination=ending), reply=refusal)
             # An agent may try one API, and fall back on the other.
-            if fault.kind == FaultKind.MODEL_REFUSED and api_of(recipe.model).path != api.path:
+            if fault.kind == FaultKind.MODEL_REFUSED and api_of(model).path != api.path:
                 raise Permanent(FaultKind.MODEL_REJECTED, str(fault)) from None
             raise
         return Replied(action=AgentAction(answer.items), reply=answer.reply)
 
-    async def _complete(self, context: Context, api: ModelApi, body: Json, turn: int) -> Answer:
-        id, model = context.episode.id, context.plan.recipe.model
-        body = seeded(body, _repeat(context))
+    async def _complete(self, api: ModelApi, body: Json, turn: int) -> Answer:
+        client, episode, body = self._client, self.episode, seeded(body, self._repeat)
         # Another worker may have made its earlier calls. A fork's were perhaps another server's.
-        if context.episode.transcript.calls and not context.episode.branch:
-            self._auditor.note_a_parsed_call(body)
-        answer = await self._server.complete(api, body, id, turn, model)
-        return await self._auditor.checked(api, body, answer)
+        if episode.transcript.calls and not episode.branch:
+            client.auditor.note_a_parsed_call(body)
+        self._queued_at = time.monotonic()
+        async with client.slots.calling((episode.id, episode.call)):
+            self._called_at = time.monotonic()
+            answer = await client.server.complete(
+                api, body, episode.id, turn, self.plan.recipe.model
+            )
+            count_tokens(client.queue, answer.reply)
+            answer = await client.auditor.checked(api, body, answer)
+        if (version := self.gate.version_of(self.plan)) is None:
+            return answer
+        return answer._replace(reply=answer.reply.model_copy(update={"policy_version": version}))
 
-
-def _read(context: Context, received: Received) -> Replied:
-    agent, episode = cast(StepAgent, context.agent), context.episode
-    action = returned(agent.read(episode, received.items, received.reply), AgentAction, "read")
-    # The raw reply is in the record before.
-    read = Replied(action=action, reply=received.reply.model_copy(update={"raw": {}}))
-    if agent.max_turns and agent.turns_taken(episode.after(read, "", 0)) >= agent.max_turns:
-        last = replace(action, termination=action.termination or "max_turns")
-        return read.model_copy(update={"action": last})
-    return read
-
-
-def _repeat(context: Context) -> int:
-    """Which of its task's samples this is. A collector sends each as an episode of its own."""
-    plan = context.plan
-    if plan.episodes > 1:
-        # Not the rollout's index, which moves when a run is given more repeats.
-        return context.stored.copy_number << 32 | context.episode.id.repeat
-    given = context.row.get("_ng_rollout_index")
-    return given if isinstance(given, int) and "seed" in plan.recipe.model.extra_body else 0
+    @property
+    def _repeat(self) -> int:
+        """Say which of its task's samples this is. A collector sends each as a run of its own."""
+        if self.plan.episodes > 1:
+            # The rollout's index would move when a run is given more repeats.
+            return self.stored.copy_number << 32 | self.episode.id.repeat
+        given, seeded = (
+            self.row.get("_ng_rollout_index"),
+            "seed" in self.plan.recipe.model.extra_body,
+        )
+        return given if isinstance(given, int) and seeded else 0
 
 
 @contextmanager

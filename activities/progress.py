@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Any
 
 from perdure.activities.causes import without_cause
 from perdure.core.items import reasoning_of, text_of
@@ -24,25 +25,24 @@ _NOUNS = {
 }
 
 
-def progress_of(episode: EpisodeState) -> Progress:
+def progress_of(episode: EpisodeState, since: EpisodeState | None = None, **more: Any) -> Progress:
+    """`since` is the episode as the activity found it."""
     return Progress(
-        preview=_tally(episode.last) if episode.last else "",
+        preview=_preview(episode, since) if since else "",
         due=next_step(episode),
         next_tool=_next_tool(episode),
         position=episode.position,
         digest=episode.digest,
         round=episode.round,
         turns=episode.transcript.turns,
-        seconds=round(episode.tally.seconds, 3),
-        agent_seconds=round(episode.tally.agent_seconds, 3),
         termination=episode.agent.termination and _ending(episode.agent.termination),
         reward=episode.verdict.reward if episode.verdict else None,
         masked=bool(episode.verdict and episode.verdict.mask_sample),
         failure=without_cause(episode.failure),
         lost=episode.environment.lost.step if episode.environment.lost else None,
-        host=episode.environment.sticky_queue,
-        agent_limit=episode.environment.agent_limit,
-        agent_hosts=episode.agent.queues,
+        sticky_queue=episode.environment.sticky_queue,
+        agent_queues=episode.agent.queues,
+        **more,
     )
 
 
@@ -56,6 +56,18 @@ def excerpt(record: Record) -> str:
 
 def _left_open(record: Record) -> str | None:
     return record.left_open if isinstance(record, Seeded | ClosingRecord) else None
+
+
+def _preview(episode: EpisodeState, since: EpisodeState) -> str:
+    if not episode.last or episode.position == since.position:
+        return ""
+    first, last = since.transcript.turns + 1, episode.transcript.turns
+    if last < first or isinstance(episode.last, Lost | Seeded):
+        return _tally(episode.last)
+    added = episode.transcript.items[len(since.transcript.items) :]
+    results = sum(item["type"] == "function_call_output" for item in added)
+    turns = f"turn {last}" if first == last else f"turns {first} to {last}"
+    return f"{turns}, {count(results, 'tool call')}" if results else turns
 
 
 def _tally(record: Record) -> str:

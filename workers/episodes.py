@@ -10,15 +10,10 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from perdure.activities.activate import ExternalAgentSteps
-from perdure.activities.agent import AgentSteps
 from perdure.activities.call_workflow import CallWorkflows
 from perdure.activities.dispatcher.window import Dispatch
-from perdure.activities.host import WORKER_QUEUE
-from perdure.activities.outcome import OutcomeStep
-from perdure.activities.resources import ResourceSteps
-from perdure.activities.tool import ToolStep
-from perdure.activities.verify import VerifyStep
+from perdure.activities.host import ActivityHost
+from perdure.activities.step import WORKER_QUEUE, Services
 from perdure.agents.gateway.gateway import Gateway
 from perdure.core import telemetry
 from perdure.core.connections import Connections
@@ -36,21 +31,6 @@ CACHED_WORKFLOWS = 5000
 _RUNS_AT_ONCE = 1000
 
 
-def episode_activities(connections: Connections, gateway: Gateway) -> dict[str, Callable[..., Any]]:
-    journal, external = gateway.journal, ExternalAgentSteps(connections, gateway)
-    resources, agent = ResourceSteps(journal, connections), AgentSteps(external)
-    return {
-        "seed": resources.seed,
-        "open_agent": agent.open,
-        "activate": external.activate,
-        "tool": ToolStep(journal, connections).call,
-        "close_agent": agent.close,
-        "verify": VerifyStep(journal, connections).verify,
-        "close_resources": resources.close,
-        "outcome": OutcomeStep(journal).record,
-    }
-
-
 @asynccontextmanager
 async def episode_worker(
     temporal: Client,
@@ -59,23 +39,26 @@ async def episode_worker(
     queues: Queues,
     slots: int,
     grace: float = 0,
+    identity: str | None = None,
 ) -> AsyncIterator[Tasks]:
     """When it stops, its steps have `grace` seconds to finish. Its dispatchers move at once."""
     telemetry.offer_slots(queues.episodes, slots)
     gateway = Gateway(journal, CallWorkflows(temporal, journal))
-    activities = episode_activities(connections, gateway)
-    on_host = [each for name, each in activities.items() if name not in ("seed", "outcome")]
+    host = ActivityHost(Services(journal, connections, gateway))
+    on_host = host.offer(
+        "open_agent", "activate", "tool", "close_agent", "verify", "close_resources"
+    )
     # How long an episode waits for the worker that last ran it, which may be dead. On a private
     # queue there is no other to turn to, and a time-out would only cost a busy one a replay.
     loyalty = min(slots / 12, 120) if slots > 128 else max(1, slots / 64)
     steps = Worker(
         temporal,
         task_queue=queues.episodes,
+        identity=identity,
         workflows=WORKFLOWS,
-        activities=list(activities.values()),
+        activities=[*on_host, *host.offer("seed", "outcome")],
         max_concurrent_activities=slots,
-        max_concurrent_local_activities=slots,
-        # A workflow task lasts as long as its local activities. The SDK needs two at least.
+        # The SDK needs two at least.
         max_concurrent_workflow_tasks=slots + 2,
         graceful_shutdown_timeout=timedelta(seconds=grace),
         max_cached_workflows=CACHED_WORKFLOWS,
@@ -90,6 +73,7 @@ async def episode_worker(
     dispatchers = Worker(
         temporal,
         task_queue=queues.dispatch,
+        identity=identity,
         activities=[Dispatch(temporal, journal).dispatch],
         max_concurrent_activities=_RUNS_AT_ONCE,
         max_concurrent_activity_task_polls=1,
@@ -100,7 +84,7 @@ async def episode_worker(
         shared = _hosting(
             temporal, on_host, shared, grace, lambda: connections.sessions + len(gateway)
         )
-    async with aclosing(gateway), shared as tasks:
+    async with aclosing(gateway), aclosing(host), shared as tasks:
         yield tasks
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 
 from temporalio.client import Client
@@ -17,8 +17,12 @@ from temporalio.worker import (
     WorkerTuner,
 )
 
-from perdure.activities.model import ModelStep
+from perdure.activities.host import ActivityHost
+from perdure.activities.model import ModelClient
+from perdure.activities.slots import CallSlots
+from perdure.activities.step import Services
 from perdure.core import telemetry
+from perdure.core.connections import Connections
 from perdure.journal.journal import Journal
 from perdure.models.server import ModelServer
 from perdure.workers.serving import PROMPT_HEARTBEATS, Tasks, serving
@@ -32,16 +36,22 @@ async def model_worker(
     queue: str,
     slots: int,
     grace: float = 0,
+    connections: Connections | None = None,
+    identity: str | None = None,
 ) -> AsyncIterator[Tasks]:
+    """With `connections`, it also runs the tool calls of the environments whose code it has."""
+    client = ModelClient(server, queue, slots)
+    host = ActivityHost(Services(journal, connections, model=client))
     telemetry.offer_slots(queue, slots)
     telemetry.SERVER_UP.labels(queue).set_function(server.up.is_set)
     unused = FixedSizeSlotSupplier(2)
     worker = Worker(
         temporal,
         task_queue=queue,
-        activities=[ModelStep(journal, server).call],
+        identity=identity,
+        activities=host.offer("model"),
         tuner=WorkerTuner.create_composite(
-            activity_supplier=_SlotsWhileUp(server.up, slots),
+            activity_supplier=_SlotsWhileUp(server.up, client.slots),
             workflow_supplier=unused,
             local_activity_supplier=unused,
             nexus_supplier=unused,
@@ -51,7 +61,7 @@ async def model_worker(
     )
     watching = asyncio.create_task(server.watch())
     try:
-        async with serving(worker, grace=grace) as tasks:
+        async with aclosing(host), serving(worker, grace=grace) as tasks:
             yield tasks
     finally:
         watching.cancel()
@@ -60,16 +70,16 @@ async def model_worker(
 class _SlotsWhileUp(CustomSlotSupplier):
     """No slot means no poll: while the server is down, calls stay on the queue for others."""
 
-    def __init__(self, up: asyncio.Event, slots: int) -> None:
-        self._up, self._free = up, asyncio.Semaphore(slots)
+    def __init__(self, up: asyncio.Event, slots: CallSlots) -> None:
+        self._up, self._slots = up, slots
         self._loop = asyncio.get_running_loop()
 
     async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
-        await self._free.acquire()
+        await self._slots.admit()
         try:
             await self._up.wait()
         except asyncio.CancelledError:
-            self._free.release()
+            self._slots.dismiss()
             raise
         return SlotPermit()
 
@@ -82,4 +92,4 @@ class _SlotsWhileUp(CustomSlotSupplier):
     def release_slot(self, ctx: SlotReleaseContext) -> None:
         # Called on one of the SDK's own threads, perhaps after the loop has ended.
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._free.release)
+            self._loop.call_soon_threadsafe(self._slots.dismiss)

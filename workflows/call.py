@@ -3,8 +3,7 @@
 from temporalio import workflow
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.workflows.messages import CALL_WORKFLOW, Call, Progress, Step
-    from perdure.workflows.policies import POLICIES, budget
+    from perdure.workflows.messages import CALL_WORKFLOW, Call, Progress
     from perdure.workflows.scheduler import Scheduler
 
 
@@ -12,16 +11,4 @@ with workflow.unsafe.imports_passed_through():
 class CallWorkflow:
     @workflow.run
     async def run(self, call: Call) -> Progress:
-        start = call.start
-        step = Step(
-            episode=start.episode,
-            name="model",
-            call=call.number,
-            position=1,
-            digest=call.digest,
-            round=0,
-            revision=start.revision,
-            budget=budget("model", start.limits, start.progress),
-            tries=POLICIES["model"].tries,
-        )
-        return await Scheduler(start).run(step, start.progress)
+        return await Scheduler(call.routing).run(call.step, Progress(turns=call.turns))

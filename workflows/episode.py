@@ -1,14 +1,15 @@
-"""An episode: the order of its steps.
+"""An episode: six activities, with the model's on a queue of its own.
 
     seed → open agent → (model call → tool call*)* → close agent → verify → close resources
 
-Each step is an activity that retries alone and writes one record to the journal. It returns the
-step that is due next, as journal/lifecycle.py decides, and a line whose step is not due does
-nothing. So the same lines begin, continue and retry an episode.
-A step that finds the environment lost sends the episode back to the seed, which rebuilds it.
+Each step retries alone and writes one record to the journal. An activity returns the step that is
+due next, as journal/lifecycle.py decides, and a line whose step is not due does nothing. So the
+same lines begin, continue and retry an episode, and rebuild one whose environment was lost.
 
-An agent that owns its loop has `activate` in place of the model call: it waits for whatever that
-agent next asks of the gateway. Its model calls are workflows of their own, in call.py.
+The model's activity carries on through quick tool calls and further turns, and closing the
+resources also records the outcome. Those steps get activities of their own only when they are slow
+or meet a fault. An agent that owns its loop has `activate` in place of the model call, and its own
+model calls are workflows of their own, in call.py.
 """
 
 import asyncio
@@ -17,7 +18,8 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.workflows.messages import EPISODE_WORKFLOW, Progress, Start
+    from perdure.core.types import AGENT_STEPS
+    from perdure.workflows.messages import EPISODE_WORKFLOW, WAKE, Progress, Start
 
 from perdure.workflows.steps import Steps, despite_cancellation
 
@@ -43,11 +45,10 @@ class EpisodeWorkflow:
         steps = self.steps
         await steps.take("seed")
         await steps.take("open_agent")
-        while steps.due in ("activate", "model", "tool"):
-            await steps.take("activate")
+        while steps.due in AGENT_STEPS:
             await steps.take("model")
-            while steps.due == "tool":
-                await steps.take("tool")
+            await steps.take("tool")
+            await steps.take("activate")
         await steps.take("close_agent")
         await steps.take("verify")
 
@@ -57,7 +58,7 @@ class EpisodeWorkflow:
         await self.steps.close("close_resources")
         await self.steps.close("outcome")
 
-    @workflow.signal
-    def set_paused(self, paused: bool) -> None:
-        """A paused episode finishes its step in flight and takes no other."""
-        self.steps.paused = paused
+    @workflow.signal(name=WAKE)
+    def wake(self) -> None:
+        """A pause is over, so a step that found the run paused may look again."""
+        self.steps.woken = True

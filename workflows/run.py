@@ -12,13 +12,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.workflows.messages import DISPATCH, RUN_WORKFLOW, Job
+    from perdure.workflows.messages import DISPATCH, MAX_HISTORY, RUN_WORKFLOW, WAKE, Job
 
 
 @workflow.defn(name=RUN_WORKFLOW)
 class RunWorkflow:
-    def __init__(self) -> None:
-        self.work = True
+    @workflow.init
+    def __init__(self, job: Job) -> None:
+        self.job, self.work = job, True
 
     @workflow.run
     async def run(self, job: Job) -> str:
@@ -49,7 +50,11 @@ class RunWorkflow:
         )
         return tally
 
-    @workflow.signal
+    @workflow.signal(name=WAKE)
     def wake(self) -> None:
         """The log has a new command, which a dispatcher that is just finishing may have missed."""
         self.work = True
+        # Temporal limits an execution's signals. The next dispatcher takes over from the log.
+        long = workflow.info().get_current_history_length() > MAX_HISTORY
+        if long and workflow.cancellation_reason() is None:
+            workflow.continue_as_new(self.job)

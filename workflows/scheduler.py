@@ -1,139 +1,87 @@
-"""How a step becomes an activity: on its queue, or first locally or on one worker's own queue."""
+"""How a step becomes an activity: which queue it goes to, and how Temporal retries it."""
 
-import asyncio
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import (
-    ActivityError,
-    ApplicationError,
-    FailureError,
-    TimeoutError,
-    TimeoutType,
-    is_cancelled_exception,
-)
+from temporalio.common import Priority, RetryPolicy
+from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.workflows.messages import MACHINE_QUEUE, Progress, RetryCounts, Start, Step
-    from perdure.workflows.policies import POLICIES, priority
+    from perdure.core.types import CLOSING_STEPS
+    from perdure.workflows.messages import MACHINE_QUEUE, Attempts, Progress, Routing, StepInput
     from perdure.workflows.timeline import label
 
-_SLACK = 300
-"""Seconds past its budget that Temporal gives a step. The step enforces the budget itself."""
-_LONGEST_LOCAL = 1800
-"""By default Temporal ends a workflow task after so long. A step that may last longer is queued."""
-_FIRST_TASK = 3
-"""The length of a new history, if its first workflow task was started only once."""
+_NO_LIMIT = timedelta(days=30)
+"""A step enforces its own time limit, and a heartbeat shows that its worker is alive."""
+# These have no maximum. Temporal cannot tell a fault from an outage, so the activity counts.
+_BACK_OFF = RetryPolicy(timedelta(seconds=0.25), maximum_interval=timedelta(seconds=4))
+_MODEL_BACK_OFF = RetryPolicy(timedelta(seconds=0.5), maximum_interval=timedelta(seconds=15))
 _UNCLAIMED = TimeoutType.SCHEDULE_TO_START
-_ONCE = RetryPolicy(maximum_attempts=1)
 
 
 class Scheduler:
-    """A local activity is the quick path alone. Retries, waits and lost workers are the queue's."""
-
-    def __init__(self, start: Start) -> None:
-        self._start = start
-        self._taken_over = workflow.info().get_current_history_length() > _FIRST_TASK
+    def __init__(self, routing: Routing) -> None:
+        self._routing = routing
         self._gone: set[str] = set()
 
-    async def run(self, step: Step, at: Progress) -> Progress:
-        hosts = [host for host in self._hosts(step, at) if host and host not in self._gone]
-        step = step.model_copy(update={"host": next(iter(hosts), None)})
-        if self._start.local and step.name != "model" and step.budget.seconds <= _LONGEST_LOCAL:
-            try:
-                return await self._locally(step, at)
-            except FailureError as error:
-                step = step.model_copy(update={"setbacks": _setbacks(error)})
-            if cancelled() and step.budget.limit != "cleanup":
-                raise asyncio.CancelledError
-        for host in hosts:
-            try:
-                return await self._queued(step.model_copy(update={"host": host}), at)
-            except ActivityError as error:
-                if not (isinstance(error.cause, TimeoutError) and error.cause.type == _UNCLAIMED):
-                    raise
-            # A process never comes back. A machine may.
-            if not host.startswith(MACHINE_QUEUE):
-                self._gone.add(host)
-            step = step.model_copy(update={"host": None, "setbacks": RetryCounts(unheard=True)})
-        return await self._queued(step, at)
+    async def run(self, step: StepInput, at: Progress) -> Progress:
+        for queue in self._sticky_queues(step, at):
+            if queue and queue not in self._gone:
+                try:
+                    return await self._execute(step, at, queue, self._patience(step, queue))
+                except ActivityError as error:
+                    if not (
+                        isinstance(error.cause, TimeoutError) and error.cause.type == _UNCLAIMED
+                    ):
+                        raise
+                # A process never comes back. A machine may.
+                if not queue.startswith(MACHINE_QUEUE):
+                    self._gone.add(queue)
+                earlier = (step.earlier or Attempts()).model_copy(update={"unheard": True})
+                step = step.model_copy(update={"earlier": earlier})
+        queues = self._routing.queues
+        return await self._execute(
+            step, at, queues.model if step.name == "model" else queues.episodes
+        )
 
-    def _hosts(self, step: Step, at: Progress) -> tuple[str | None, ...]:
-        """The queues to try before the shared one."""
+    def _sticky_queues(self, step: StepInput, at: Progress) -> tuple[str | None, ...]:
+        """List the queues to try before the shared one."""
         match step.name:
-            case "open_agent" if self._start.agent_beside:
-                return (at.host,)
+            case "open_agent" if self._routing.agent_beside:
+                return (at.sticky_queue,)
             case "activate" | "close_agent":
-                return at.agent_hosts
+                return at.agent_queues
             case "tool" | "verify":
-                return (at.host,)
+                return (at.sticky_queue,)
             case "close_resources":
-                return tuple(dict.fromkeys((at.host, *at.agent_hosts[-1:])))
+                return tuple(dict.fromkeys((at.sticky_queue, *at.agent_queues[-1:])))
         return ()
 
-    async def _locally(self, step: Step, at: Progress) -> Progress:
-        # Safe to differ on replay: a local activity's input is not in the history.
-        self._taken_over |= workflow.unsafe.is_replaying()
-        progress: Progress = await workflow.execute_local_activity(
-            step.name,
-            step.model_copy(update={"taken_over": True}) if self._taken_over else step,
-            result_type=Progress,
-            start_to_close_timeout=_time_limit(step),
-            retry_policy=_ONCE,
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            summary=label(step.name, at),
-        )
-        return progress
+    def _patience(self, step: StepInput, queue: str) -> timedelta:
+        """A sticky queue always has room, so a step waits there only if its workers have gone."""
+        routing = self._routing
+        if not queue.startswith(MACHINE_QUEUE):
+            return timedelta(seconds=routing.silence)
+        closing = step.name in CLOSING_STEPS
+        return timedelta(seconds=routing.closing_machine if closing else routing.machine)
 
-    async def _queued(self, step: Step, at: Progress) -> Progress:
-        start = self._start
-        shared = start.queues.model if step.name == "model" else start.queues.episodes
-        self._taken_over = workflow.unsafe.is_replaying()
+    async def _execute(
+        self, step: StepInput, at: Progress, queue: str, patience: timedelta | None = None
+    ) -> Progress:
+        # On a crowded queue, episodes under way go before new ones, and runs take turns.
+        new, run = step.name in ("seed", "model") and not at.turns, step.episode.partition(".")[0]
         progress: Progress = await workflow.execute_activity(
             step.name,
             step,
             result_type=Progress,
-            task_queue=step.host or shared,
-            schedule_to_start_timeout=self._patience(step) if step.host else None,
-            start_to_close_timeout=_time_limit(step),
-            heartbeat_timeout=timedelta(seconds=start.heartbeat),
-            retry_policy=POLICIES[step.name].retry,
+            task_queue=queue,
+            schedule_to_start_timeout=patience,
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=timedelta(seconds=self._routing.silence),
+            retry_policy=_MODEL_BACK_OFF if step.name == "model" else _BACK_OFF,
             # Closing must not begin while the step that it follows is still at work.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-            summary=label(step.name, at),
-            priority=priority(step.name, start.episode.partition(".")[0], at),
+            summary=label(step, at),
+            priority=Priority(priority_key=4 if new else 3, fairness_key=run[-64:]),
         )
         return progress
-
-    def _patience(self, step: Step) -> timedelta:
-        """A host's queue always has room, so a step waits there only if its workers have gone."""
-        start = self._start
-        if not (step.host or "").startswith(MACHINE_QUEUE):
-            return timedelta(seconds=2 * start.heartbeat)
-        closing = step.budget.seconds if step.budget.limit == "cleanup" else start.limits.machine
-        return timedelta(seconds=min(start.limits.machine, closing))
-
-
-def cancelled() -> bool:
-    return workflow.cancellation_reason() is not None
-
-
-def cause_of(error: BaseException) -> BaseException | None:
-    return error.cause if isinstance(error, ActivityError) else error
-
-
-def _time_limit(step: Step) -> timedelta:
-    return timedelta(seconds=max(step.budget.seconds, 0) + _SLACK)
-
-
-def _setbacks(error: FailureError) -> RetryCounts:
-    """What a local attempt has cost the step. Raises the error if no attempt may follow."""
-    cause = cause_of(error)
-    if is_cancelled_exception(error) and cancelled():
-        raise error
-    if not (isinstance(cause, ApplicationError) and cause.details):
-        return RetryCounts(waits=1)
-    if cause.non_retryable:
-        raise error
-    return RetryCounts.model_validate(cause.details[0])

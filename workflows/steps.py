@@ -5,20 +5,16 @@ from collections.abc import Coroutine
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError, is_cancelled_exception
+from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
 with workflow.unsafe.imports_passed_through():
     from perdure.core.errors import FaultKind
     from perdure.core.types import Failure, StepName
     from perdure.journal.lifecycle import closing_steps
     from perdure.workflows import attributes
-    from perdure.workflows.messages import Progress, RetryCounts, Start, Step
-    from perdure.workflows.policies import POLICIES, budget
-    from perdure.workflows.scheduler import Scheduler, cancelled, cause_of
+    from perdure.workflows.messages import MAX_HISTORY, Progress, Start, StepInput
+    from perdure.workflows.scheduler import Scheduler
     from perdure.workflows.timeline import ending
-
-MAX_HISTORY = 2000
-"""Events before continue-as-new. A worker that takes over replays them all, so they are few."""
 
 
 class Steps:
@@ -26,8 +22,8 @@ class Steps:
         self._start = start
         self._progress = start.progress
         self._failure = start.progress.failure
-        self._scheduler = Scheduler(start)
-        self.paused = start.paused
+        self._scheduler = Scheduler(start.routing)
+        self.woken = False
 
     @property
     def due(self) -> StepName | None:
@@ -38,27 +34,30 @@ class Steps:
         return self.due == "seed" and self._progress.lost is not None
 
     async def take(self, step: StepName) -> None:
-        if self.due != step:
-            return
-        await workflow.wait_condition(lambda: not self.paused or cancelled())
-        # A step that finishes while it is being cancelled swallows the cancellation.
-        if cancelled():
-            raise asyncio.CancelledError
-        if workflow.info().get_current_history_length() > MAX_HISTORY:
-            update = {"progress": self._progress, "paused": False, "taken_over": False}
-            workflow.continue_as_new(self._start.model_copy(update=update))
-        await self._run(step)
+        while self.due == step:
+            # A step that finishes while it is being cancelled swallows the cancellation.
+            if _cancelled():
+                raise asyncio.CancelledError
+            if workflow.info().get_current_history_length() > MAX_HISTORY:
+                workflow.continue_as_new(
+                    self._start.model_copy(update={"progress": self._progress})
+                )
+            self.woken = False
+            await self._run(step)
+            if not self._progress.paused:
+                return
+            await workflow.wait_condition(lambda: self.woken or _cancelled())
 
     async def close(self, step: StepName) -> None:
         if step in closing_steps(self._progress.due, self._progress.lost):
             await self._run(step)
 
     def fail(self, error: BaseException) -> None:
-        cause = cause_of(error)
+        cause = error.cause if isinstance(error, ActivityError) else error
         step = self._progress.due or "outcome"
         if isinstance(cause, ApplicationError) and cause.details:
             self._failure = Failure.model_validate(cause.details[0])
-        elif cancelled() or is_cancelled_exception(error):
+        elif _cancelled() or is_cancelled_exception(error):
             self._failure = Failure(step=step, kind=FaultKind.CANCELLED, cause="It was cancelled.")
         else:
             self._failure = Failure(step=step, kind=FaultKind.INTERNAL_ERROR, cause=str(cause))
@@ -73,7 +72,7 @@ class Steps:
         if end.reward is not None and not end.masked:
             labels.append(attributes.REWARD.value_set(end.reward))
         workflow.upsert_search_attributes(labels)
-        if end.failure and end.failure.kind == FaultKind.CANCELLED and cancelled():
+        if end.failure and end.failure.kind == FaultKind.CANCELLED and _cancelled():
             raise asyncio.CancelledError
         if end.failure:
             raise ApplicationError(end.failure.cause, type=end.failure.kind, non_retryable=True)
@@ -81,19 +80,24 @@ class Steps:
 
     async def _run(self, name: StepName) -> None:
         start, at = self._start, self._progress
-        step = Step(
+        # What is known of earlier attempts belongs to the step that is due.
+        own = name == at.due
+        step = StepInput(
             episode=start.episode,
             name=name,
             position=at.position,
             digest=at.digest,
             round=start.progress.round,
             revision=start.revision,
-            budget=budget(name, start.limits, at),
-            tries=POLICIES[name].tries,
             failure=self._failure,
-            setbacks=RetryCounts(unheard=start.taken_over and at is start.progress),
+            earlier=at.earlier if own else None,
+            report=at.report if own else None,
         )
         self._progress = await self._scheduler.run(step, at)
+
+
+def _cancelled() -> bool:
+    return workflow.cancellation_reason() is not None
 
 
 async def despite_cancellation(work: Coroutine[Any, Any, None]) -> None:

@@ -6,28 +6,28 @@ from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.common import SearchAttributePair, TypedSearchAttributes
 
-from perdure.activities.dispatcher.supervisor import heartbeat_for
+from perdure.activities.dispatcher.supervisor import task_timeout_for
+from perdure.activities.heartbeat import silence_for
 from perdure.activities.rpc import unless_gone
 from perdure.core.log import log, said_lately
 from perdure.journal.journal import Journal
 from perdure.journal.plan import Plan
 from perdure.journal.run import RunState
 from perdure.workflows import attributes
-from perdure.workflows.messages import RUN_WORKFLOW, Job
+from perdure.workflows.messages import RUN_WORKFLOW, WAKE, Job
 
 _FEW = 3
 
 
 async def wake(temporal: Client, plan: Plan) -> None:
     """Start the workflow, or have the one that is running read the log once more."""
-    heartbeat = heartbeat_for(plan)
     await temporal.start_workflow(
         RUN_WORKFLOW,
-        Job(run=plan.run, queue=plan.queues.dispatch, heartbeat=heartbeat),
+        Job(run=plan.run, queue=plan.queues.dispatch, heartbeat=silence_for(plan, alone=False)),
         id=plan.run,
         task_queue=plan.queues.episodes,
-        start_signal="wake",
-        task_timeout=timedelta(seconds=heartbeat),
+        start_signal=WAKE,
+        task_timeout=task_timeout_for(plan),
         search_attributes=TypedSearchAttributes([SearchAttributePair(attributes.RUN, plan.run)]),
         static_summary=f"{plan.tasks} tasks, {plan.episodes} episodes",
     )

@@ -14,42 +14,34 @@ from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlr
 from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.lost_tail import go_on_from_records
+from perdure.activities.heartbeat import beat_now, silence_for, width_of
 from perdure.activities.progress import progress_of
 from perdure.activities.rpc import retry_rpc, unless_gone
+from perdure.agents.gateway.calls import TOOL
+from perdure.agents.gateway.recorded import all_calls
 from perdure.core.errors import DamagedJournal, FaultKind, PerdureError
 from perdure.core.log import log
 from perdure.core.text import one_line, redact
 from perdure.core.types import EpisodeId, Failure
 from perdure.journal.envelope import FORMAT, Unreadable, seal, unseal
 from perdure.journal.episode import EpisodeState
+from perdure.journal.fence import take_over
 from perdure.journal.inherit import inherit
 from perdure.journal.journal import Journal, retry_io
 from perdure.journal.lifecycle import is_over, next_step
 from perdure.journal.plan import Plan, Row
+from perdure.journal.record import Branched, Ended
 from perdure.journal.run import Entry, Result
 from perdure.results.rollout import result_of
 from perdure.workflows import attributes
-from perdure.workflows.messages import EPISODE_WORKFLOW, Progress, Start
+from perdure.workflows.messages import EPISODE_WORKFLOW, WAKE, Attempts, Routing, Start
 
 _TAKEN_OVER = "A newer Perdure goes on from the journal."
 
 
-def _width(plan: Plan) -> int:
-    """A run of one episode is mostly one of many, from a client or from `serve`."""
-    concurrency = plan.recipe.concurrency
-    return min(concurrency, plan.episodes) if plan.episodes > 1 else concurrency
-
-
-def heartbeat_for(plan: Plan) -> float:
-    """Seconds of silence that mean a worker is lost. A wide run beats slower, to spare Temporal."""
-    return min(max(5, _width(plan) / 32), 120)
-
-
-def task_timeout_for(plan: Plan) -> float:
-    """Up to five local steps share a workflow task, and on a busy worker each waits its turn."""
-    if plan.recipe.dispatch == "queued":
-        return heartbeat_for(plan)
-    return min(max(5, _width(plan) / 12), 120)
+def task_timeout_for(plan: Plan) -> timedelta:
+    """A workflow task takes a millisecond, but on a busy worker it waits its turn."""
+    return timedelta(seconds=min(max(5, width_of(plan) / 32), 120))
 
 
 def workflow_id(id: EpisodeId, round: int) -> str:
@@ -60,16 +52,20 @@ def call_id(id: EpisodeId, number: int | str = "") -> str:
     return f"{id}-call-{number}"
 
 
-def start_of(plan: Plan, id: EpisodeId, at: Progress, **more: bool) -> Start:
-    return Start(
-        episode=str(id),
-        revision=plan.revision,
+async def calls_in_flight(journal: Journal, id: EpisodeId) -> list[str]:
+    """List the workflows of an external agent's model calls that have no reply yet."""
+    calls = await all_calls(journal, id)
+    return [call_id(id, call.source) for call in calls if call.api != TOOL and not call.answered]
+
+
+def routing_of(plan: Plan) -> Routing:
+    limits = plan.recipe.limits
+    return Routing(
         queues=plan.queues,
-        limits=plan.recipe.limits,
-        heartbeat=heartbeat_for(plan),
-        progress=at,
+        silence=silence_for(plan, alone=plan.queues.private),
+        machine=limits.machine,
+        closing_machine=min(limits.machine, limits.cleanup),
         agent_beside=plan.traits.agent.beside_environment,
-        **more,
     )
 
 
@@ -82,7 +78,7 @@ class EpisodeSupervisor:
     plan: Plan
     id: EpisodeId
     round: int
-    paused: bool = False
+    pauses: int = 0
     cancelled: bool = False
 
     async def result(self) -> Result:
@@ -100,19 +96,19 @@ class EpisodeSupervisor:
             return await self._failed_by(error, row)
 
     async def signal(self) -> None:
-        """Pass a pause or a cancellation on to the workflow, if there is one yet."""
+        """Tell the workflow, if there is one yet, of a cancellation or of the end of a pause."""
         with unless_gone():
-            if self.cancelled:
-                await self._handle.cancel()
-            else:
-                await self._handle.signal("set_paused", self.paused)
+            if not self.cancelled:
+                return await self._handle.signal(WAKE)
+            await self._handle.cancel()
+            await self._stop_its_steps()
 
-    @property
-    def _local(self) -> bool:
-        """A local step cannot heartbeat, and a wait on a sandbox or an agent may be long."""
-        traits = self.plan.traits
-        long = traits.environment.runs_commands or traits.agent.external
-        return self.plan.recipe.dispatch == "local" and not long
+    async def _stop_its_steps(self) -> None:
+        """An activity hears from Temporal only when it beats, and would carry on until then."""
+        with suppress(OSError, DamagedJournal):
+            await take_over(self.journal, await self.journal.episode(self.id))
+        for delay in (0, 0.5, 1.5):
+            asyncio.get_running_loop().call_later(delay, beat_now, str(self.id))
 
     @property
     def _details(self) -> str:
@@ -156,7 +152,7 @@ class EpisodeSupervisor:
         while True:
             if not is_over(episode, self.round):
                 again = bool(cut_short) or gone_on_from is not None or taken_over
-                await self._start(episode, cut_short, again=again, taken_over=taken_over)
+                await self._start(episode, cut_short, again=again)
             known, error = await self._closed()
             episode = await self.journal.episode(self.id)
             if is_over(episode, self.round):
@@ -186,30 +182,36 @@ class EpisodeSupervisor:
                 said = f"Its workflow was stopped in Temporal: {cause or error}"
                 cut_short = Failure(step=next_step(episode) or "outcome", kind=kind, cause=said)
                 # Its last step learns of that at its next heartbeat, and has to stop first.
-                await asyncio.sleep(task_timeout_for(self.plan) * (1 if self._local else 0.5))
+                await self._stop_its_steps()
+                private = self.plan.queues.private
+                await asyncio.sleep(1 if private else routing_of(self.plan).silence / 2)
                 episode = await self.journal.episode(self.id)
 
     async def _start(
-        self, episode: EpisodeState, cut_short: Failure | None, *, again: bool, taken_over: bool
+        self, episode: EpisodeState, cut_short: Failure | None, *, again: bool
     ) -> None:
         at = progress_of(episode)
         failure = cut_short if episode.ended else at.failure or cut_short
-        at = at.model_copy(update={"failure": failure, "round": self.round})
-        start = start_of(
-            self.plan, self.id, at, local=self._local, paused=self.paused, taken_over=taken_over
+        # An earlier workflow, which Temporal may have lost, can have begun the step that is due.
+        fresh = episode.last is None or isinstance(episode.last, Ended | Branched)
+        earlier = Attempts(unheard=True) if again or not fresh else None
+        at = at.model_copy(update={"failure": failure, "round": self.round, "earlier": earlier})
+        plan = self.plan
+        start = Start(
+            episode=str(self.id), revision=plan.revision, routing=routing_of(plan), progress=at
         )
         reuse = WorkflowIDReusePolicy
         labels = [(attributes.RUN, self.id.run), (attributes.OUTCOME, "running")]
-        joined = True
+        joined, pauses = True, self.pauses
         with suppress(WorkflowAlreadyStartedError):
             await self.temporal.start_workflow(
                 EPISODE_WORKFLOW,
                 start,
                 id=self._handle.id,
-                task_queue=start.queues.episodes,
+                task_queue=self.plan.queues.episodes,
                 # A closed workflow is started again only to clean up, or to redo lost records.
                 id_reuse_policy=reuse.ALLOW_DUPLICATE if again else reuse.REJECT_DUPLICATE,
-                task_timeout=timedelta(seconds=task_timeout_for(self.plan)),
+                task_timeout=task_timeout_for(self.plan),
                 search_attributes=TypedSearchAttributes(
                     [SearchAttributePair(*kv) for kv in labels]
                 ),
@@ -217,12 +219,13 @@ class EpisodeSupervisor:
                 memo={"format": FORMAT},
                 static_details=self._details,
                 # It saves a hand-off, but would put all episodes on the dispatcher's own worker.
-                request_eager_start=start.queues.private,
+                request_eager_start=self.plan.queues.private,
             )
             joined = False
         if joined:
             await self._end_if_older()
-        if joined or self.cancelled or self.paused != start.paused:
+        # A new workflow may have found the run paused just before it could be signalled.
+        if self.cancelled or (self.pauses and joined) or self.pauses != pauses:
             await self.signal()
 
     async def _end_if_older(self) -> None:
@@ -230,6 +233,9 @@ class EpisodeSupervisor:
         with unless_gone():
             about = await self._handle.describe()
             if not about.close_time and await about.memo_value("format", 1) < FORMAT:
+                for call in await calls_in_flight(self.journal, self.id):
+                    with unless_gone():
+                        await self.temporal.get_workflow_handle(call).terminate(reason=_TAKEN_OVER)
                 old = self.temporal.get_workflow_handle(about.id, run_id=about.run_id)
                 await old.terminate(reason=_TAKEN_OVER)
 

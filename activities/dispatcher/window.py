@@ -11,9 +11,9 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from perdure.activities.attempt import heartbeat
 from perdure.activities.dispatcher.run_workflow import revive
 from perdure.activities.dispatcher.supervisor import EpisodeSupervisor
+from perdure.activities.heartbeat import heartbeat
 from perdure.core.errors import PerdureError
 from perdure.core.log import log
 from perdure.core.types import EpisodeId
@@ -32,7 +32,7 @@ class Dispatch:
     async def dispatch(self, job: Job) -> str:
         with bound_contextvars(run=job.run, step=DISPATCH):
             try:
-                with heartbeat(dict):
+                with heartbeat(dict, job.run):
                     state = await self._journal.run(job.run)
                     if job.cancel and not state.cancelled:
                         await self._journal.command(state, "cancel")
@@ -97,8 +97,11 @@ class Window:
         self._move(drop=stale, add=state.running)
         changed = []
         for slot, (supervisor, _) in following.items():
-            if (supervisor.paused, supervisor.cancelled) != (orders := self._orders(slot)):
-                supervisor.paused, supervisor.cancelled = orders
+            pauses, cancelled = self._orders(slot)
+            if cancelled != supervisor.cancelled or (
+                pauses != supervisor.pauses and not state.paused
+            ):
+                supervisor.pauses, supervisor.cancelled = pauses, cancelled
                 changed.append(supervisor)
         await asyncio.gather(*(supervisor.signal() for supervisor in changed))
 
@@ -125,8 +128,8 @@ class Window:
         self._following[slot] = supervisor, asyncio.create_task(supervisor.result())
         self._following[slot][1].add_done_callback(ended)
 
-    def _orders(self, slot: Slot) -> tuple[bool, bool]:
-        return self._state.paused, slot in self._state.cancelling
+    def _orders(self, slot: Slot) -> tuple[int, bool]:
+        return self._state.pauses, slot in self._state.cancelling
 
     def _next_up(self, ended: list[Result]) -> list[Slot]:
         state = self._state

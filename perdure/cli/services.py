@@ -69,7 +69,10 @@ def model(
     async def worker(temporal: Client, journal: Journal) -> AsyncIterator[Tasks]:
         async with (
             aclosing(server),
-            model_worker(temporal, journal, server, queue, slots, grace) as tasks,
+            aclosing(Connections()) as connections,
+            model_worker(
+                temporal, journal, server, queue, slots, grace, connections if imports else None
+            ) as tasks,
         ):
             yield tasks
 

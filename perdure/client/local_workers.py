@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 from temporalio.client import Client
 
@@ -21,12 +22,13 @@ from perdure.sandboxes.pools import provider_of
 from perdure.sandboxes.variables import passed_variables
 from perdure.workers.episodes import episode_worker
 from perdure.workers.model import model_worker
+from perdure.workers.presence import Presence
 from perdure.workers.serving import Tasks
 
 
 class LocalWorkers:
-    def __init__(self, journal: Journal, model_url: str | None) -> None:
-        self.connections = Connections()
+    def __init__(self, journal: Journal, model_url: str | None, home: Path) -> None:
+        self.connections, self.presence = Connections(), Presence(home)
         self._journal, self.model_url = journal, model_url
         self._servers: dict[str, ModelServer] = {}
         self._running: dict[str, tuple[AsyncExitStack, Tasks]] = {}
@@ -83,12 +85,23 @@ class LocalWorkers:
         _load_plugins(plan)
         if queues.episodes not in self._running:
             stack, tasks = self._running[queues.episodes] = AsyncExitStack(), []
-            worker = episode_worker(temporal, journal, self.connections, queues, slots)
+            worker = episode_worker(
+                temporal, journal, self.connections, queues, slots, identity=self.presence.identity
+            )
             tasks += await stack.enter_async_context(worker)
         if model and plan.needs_model and queues.model not in self._running:
             server = self._server(self._url(plan.recipe, None))
             stack, tasks = self._running[queues.model] = AsyncExitStack(), []
-            worker = model_worker(temporal, journal, server, queues.model, slots)
+            worker = model_worker(
+                temporal,
+                journal,
+                server,
+                queues.model,
+                slots,
+                0,
+                self.connections,
+                self.presence.identity,
+            )
             tasks += await stack.enter_async_context(worker)
 
     def check(self) -> None:
@@ -103,6 +116,7 @@ class LocalWorkers:
         await self._stop(list(self._running))
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
         await self.connections.aclose()
+        self.presence.close()
 
     async def _stop(self, queues: list[str]) -> None:
         stacks = [self._running.pop(queue)[0] for queue in queues if queue in self._running]

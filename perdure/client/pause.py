@@ -2,23 +2,16 @@
 
 import asyncio
 
-from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from perdure.activities.dispatcher.supervisor import call_id, workflow_id
+from perdure.activities.dispatcher.supervisor import calls_in_flight, workflow_id
 from perdure.activities.rpc import retry_rpc, unless_gone
-from perdure.agents.gateway.calls import TOOL
-from perdure.agents.gateway.recorded import all_calls
+from perdure.client.resume import HELD
 from perdure.core.errors import PerdureError
 from perdure.core.types import EpisodeId
 from perdure.journal.journal import Journal
 from perdure.journal.run import RunState
-
-_STARTED = (
-    PendingActivityState.PENDING_ACTIVITY_STATE_STARTED,
-    PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED,
-)
 
 
 async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
@@ -42,8 +35,7 @@ async def drain(temporal: Client, journal: Journal, state: RunState) -> None:
     for slot, round in list((await journal.refresh(state)).running.items()):
         id = EpisodeId(state.plan.run, *slot)
         if state.plan.traits.agent.external:
-            calls = [c for c in await all_calls(journal, id) if c.api != TOOL and not c.answered]
-            workflows += [call_id(id, call.source) for call in calls]
+            workflows += await calls_in_flight(journal, id)
         else:
             workflows.append(workflow_id(id, round))
     await asyncio.gather(*map(outwait, workflows))
@@ -56,7 +48,7 @@ async def _attempts(temporal: Client, workflow: str) -> set[tuple[str, str, int]
             (about.run_id, pending.activity_id, pending.attempt)
             for pending in about.raw_description.pending_activities
             if pending.activity_type.name == "model"
-            and pending.state in _STARTED
+            and pending.state in HELD
             and not about.close_time
         }
     return set()

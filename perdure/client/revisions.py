@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure.client.validate import Draft
 from perdure.core.errors import BadInput, Unavailable
-from perdure.core.plugins import MAY_CHANGE, Options
+from perdure.core.plugins import MAY_CHANGE, UNTIL_SCORED, Options
 from perdure.core.registry import short_name
 from perdure.core.text import count, one_line
 from perdure.core.types import Json
@@ -98,8 +98,9 @@ def _check_same_recipe(run: RunState, recipe: Recipe, amending: bool) -> None:
         raised = key.startswith("limits.") and before and (after is None or after > before)
         # A wrong model name or request field can be fixed while there is no sample to mix with.
         unsampled = key.startswith("model.") and key != "model.pool" and run.never_answered
-        # One mean must not mix two of a task's rewards.
-        unscored = key == "environment.reward_key" and all(r.failure for r in run.results.values())
+        unscored = key in _marked(recipe, UNTIL_SCORED) and all(
+            r.failure for r in run.results.values()
+        )
         if not (unsampled or (amending and (raised or (unscored and not run.running)))):
             hint = " `perdure retry` accepts a raised limit." if raised else ""
             hint = (
@@ -135,13 +136,16 @@ def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
 
 def _essence(recipe: Recipe, loaded: Recipe) -> Json:
     """Give the keys that shape results. The plug-ins of `loaded` say which keys may change."""
-    leaves, free = flatten(recipe.model_dump()), tuple(f"{key}." for key in _may_change(loaded))
+    leaves, free = (
+        flatten(recipe.model_dump()),
+        tuple(f"{key}." for key in _marked(loaded, MAY_CHANGE)),
+    )
     for key, section in recipe.plugin_sections():
         leaves[f"{key}.{section.KEY}"] = short_name(section.plugin_name)
     return {k: value for k, value in leaves.items() if not f"{k}.".startswith(free) and value != {}}
 
 
-def _may_change(section: Section, prefix: str = "") -> Iterator[str]:
+def _marked(section: Section, mark: str, prefix: str = "") -> Iterator[str]:
     kinds: list[tuple[str, type[Options]]] = [(prefix, type(section))]
     if isinstance(section, PluginSection):
         with suppress(Unavailable):
@@ -149,10 +153,10 @@ def _may_change(section: Section, prefix: str = "") -> Iterator[str]:
     if isinstance(section, Recipe):
         kinds += [(f"{key}.", kind) for key, kind in section.environment.plugin().sections.items()]
     for before, kind in kinds:
-        yield from (before + k for k, f in kind.model_fields.items() if MAY_CHANGE in f.metadata)
+        yield from (before + k for k, f in kind.model_fields.items() if mark in f.metadata)
     for name, part in section:
         if isinstance(part, Section):
-            yield from _may_change(part, f"{prefix}{name}.")
+            yield from _marked(part, mark, f"{prefix}{name}.")
 
 
 def _differs(old: Plan, key: str, was: Any, now: Any, hint: str = "") -> BadInput:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 
+from cachetools import LRUCache
 from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError
 
@@ -16,6 +17,7 @@ from perdure.activities.dispatcher.run_workflow import revive, wake
 from perdure.activities.rpc import report_wait, retry_rpc
 from perdure.client.bottleneck import unserved
 from perdure.client.local_workers import LocalWorkers
+from perdure.client.resume import release_dead
 from perdure.client.revisions import first_plan, next_plan, store_plan
 from perdure.client.track_record import TrackRecord
 from perdure.client.validate import Draft
@@ -56,14 +58,19 @@ class Runtime:
     def __init__(self, location: Location, model_url: str | None = None) -> None:
         self.location = location
         self.journal = Journal(open_store(location.store))
-        self.workers = LocalWorkers(self.journal, model_url)
+        self.workers = LocalWorkers(self.journal, model_url, location.home)
         self.track_records = defaultdict[Hashable, TrackRecord](TrackRecord)
         self._stack = AsyncExitStack()
         self._connecting = asyncio.Lock()
         self._connection: Connection | None = None
+        self._alive = LRUCache[str, frozenset[str]](4096)
+        """These processes were alive when each run was last looked at."""
+        self._releasing: set[asyncio.Task[None]] = set()
         self._looked_at: set[Queues] = set()
 
     async def aclose(self) -> None:
+        for task in self._releasing:
+            task.cancel()
         try:
             await self.workers.aclose()
         finally:
@@ -92,7 +99,7 @@ class Runtime:
                 plan = await next_plan(self.journal, old, draft, amending=amending)
                 state = replace(old, plan=plan)
             else:
-                state = RunState(first_plan(run, draft, own))
+                state, self._alive[run] = RunState(first_plan(run, draft, own)), frozenset()
             await self._check_reach(state, draft, amending)
             if await store_plan(self.journal, state.plan, draft, was):
                 return state
@@ -102,6 +109,7 @@ class Runtime:
         temporal = (await self.connection()).client
         if state.plan.queues.private:
             await self.workers.start(temporal, state.plan, model=not state.winding_down)
+            self._release_dead(temporal, state)
         elif state.plan.queues not in self._looked_at:
             self._looked_at.add(state.plan.queues)
             await _warn_if_unserved(temporal, state.plan)
@@ -166,6 +174,15 @@ class Runtime:
                 return outcome_of(plan, row, EpisodeState(id, failure=result.failure))
             # Like a record that cannot be read, this must cost one row and not all that follow.
             raise DamagedJournal(f"The records of {id} make no row: {error!r}") from error
+
+    def _release_dead(self, temporal: Client, state: RunState) -> None:
+        """Act when a run is resumed, and whenever a process that may have shared it dies."""
+        presence, before = self.workers.presence, self._alive.get(state.plan.run)
+        now = self._alive[state.plan.run] = presence.alive()
+        if before is None or before - now:
+            task = asyncio.create_task(release_dead(temporal, self.journal, state, presence))
+            self._releasing.add(task)
+            task.add_done_callback(self._releasing.discard)
 
     async def _check_still_there(self, run: str) -> None:
         """Raise if the run has been deleted. Workers go on from caches, and would not notice."""

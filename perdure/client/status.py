@@ -110,7 +110,6 @@ async def _describe(
     if not raw.pending_activities:
         since = raw.pending_workflow_task.original_scheduled_time.seconds or time.time()
         age = time.time() - since
-        # Temporal hears of a local step only when it is over.
         started = raw.pending_workflow_task.HasField("started_time")
         stuck = age > _QUEUED_LONG and not started
         waiting = _worker(queues.episodes, model=False) if stuck else None
@@ -121,7 +120,10 @@ async def _describe(
     waiting = None
     if started := pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED:
         details = await temporal.data_converter.decode(pending.heartbeat_details.payloads)
-        waiting = details[0].get("stalled") if details else None
+        # The activity may have carried on to another step.
+        waiting, step = (
+            (details[0].get("stalled"), details[0].get("step", step)) if details else (None, step)
+        )
     elif failure.application_failure_info.type in _OUTAGES:
         waiting = failure.message
     elif time.time() - pending.scheduled_time.seconds > _QUEUED_LONG:

@@ -14,6 +14,7 @@ from perdure.agents.agent import agent_of
 from perdure.core import keys
 from perdure.core.connections import Connections
 from perdure.core.errors import BadInput, PerdureError
+from perdure.core.plugins import plugin_fault
 from perdure.core.registry import DATASET_FORMATS, short_name
 from perdure.core.tracebacks import describe
 from perdure.core.traits import Traits
@@ -137,6 +138,13 @@ def _row(backend: EnvironmentBackend, keys_in: Callable[[Json], list[str]], give
             f"it holds the value of {names[0]}, and no key is stored or sent to a model. "
             "Take it out of the row, or unset the variable if it is no secret"
         )
-    backend.check_row(row)
-    api_of(backend.recipe.model).encode(ModelRequest(params_of(row) | {"input": prompt_of(row)}))
+    model = backend.recipe.model
+    request = {"model": model.name or ""} | params_of(row) | {"input": prompt_of(row)}
+    try:
+        backend.check_row(row)
+        api_of(model).encode(ModelRequest(request))
+    except Exception as error:
+        if not isinstance(error, ValueError | PerdureError) and (fault := plugin_fault(error)):
+            raise ValueError(str(fault)) from None
+        raise
     return row

@@ -16,6 +16,8 @@ from perdure.core.types import Value
 T = TypeVar("T")
 MAY_CHANGE = "may change on resume"
 """A key annotated with this does not shape results, so a resumed run may give it another value."""
+UNTIL_SCORED = "may change on a retry, until an episode has a score"
+"""A key annotated with this shapes only the reward, and one mean must not mix two of its values."""
 
 
 class Options(Value):
@@ -36,7 +38,7 @@ def returned(value: object, kind: type[T], method: str) -> T:
     """Check what a plug-in's method gave, so that its mistake is not taken for Perdure's."""
     if isinstance(value, kind):
         return value
-    cause = f"{method}() gave {one_line(repr(value), 80)}, where a {kind.__name__} was expected."
+    cause = f"{method}() gave {one_line(repr(value), 80)}, where {kind.__name__} was expected."
     raise Permanent(FaultKind.PLUGIN_ERROR, cause)
 
 

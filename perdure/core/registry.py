@@ -51,7 +51,7 @@ class Seam:
     def find(self, name: str, digest: str | None) -> type[Any]:
         """Give the class that a stored run uses. Raises Unavailable if this process lacks it."""
         source, _, short = name.rpartition(":")
-        if not source and (short, digest) not in self._trusted:
+        if ":" not in name and (short, digest) not in self._trusted:
             try:
                 loaded = self.load(name)
             except BadInput as error:

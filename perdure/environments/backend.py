@@ -115,6 +115,8 @@ class EnvironmentBackend(Plugin):
     tools: tuple[Json, ...] = ()
     """The model is offered these tools when the row has none of its own."""
     traits = EnvironmentTraits()
+    copies_state: ClassVar[bool] = False
+    """It never edits `session.state`, and the states that it returns are new and plain JSON."""
     dataset_format: ClassVar[str | None] = None
     """If this is set, the environment's tasks come only in this format."""
     sections: ClassVar[Mapping[str, type[Options]]] = {}

@@ -39,6 +39,7 @@ class PythonBackend(EnvironmentBackend):
         fields: dict[str, JsonValue] = {}
 
     options: Options
+    copies_state = True
 
     def __init__(self, recipe: Recipe, connections: Connections) -> None:
         super().__init__(recipe, connections)

@@ -118,7 +118,7 @@ class Journal:
         """Give the episode up to its newest record, reading only what is not cached."""
         cached = (self._live.get(id) or self._ended.get(id)) if call is None else None
         episode = cached or EpisodeState(id, call)
-        async for record, sealed in self._read_on(_folder(id, call), episode.position, Record):
+        async for record, sealed in self._read_on(folder_of(id, call), episode.position, Record):
             if record.parent != episode.digest:
                 raise self._missing(episode, episode.position - 1)
             episode = episode.after(record, sealed.digest, len(sealed.data))
@@ -133,16 +133,16 @@ class Journal:
         return replace(episode, failure=result.failure) if result else episode
 
     async def records(self, id: EpisodeId, call: int | None = None) -> list[Record]:
-        return [record async for record, _ in self._read_on(_folder(id, call), 0, Record)]
+        return [record async for record, _ in self._read_on(folder_of(id, call), 0, Record)]
 
     async def has_record(self, id: EpisodeId, position: int) -> bool:
-        return await self.store.get(_key(_folder(id, None), position)) is not None
+        return await self.store.get(_key(folder_of(id, None), position)) is not None
 
     async def append(self, episode: EpisodeState, record: Record) -> EpisodeState:
         """Give the episode with `record` added, or with what another writer put there first."""
         record = record.model_copy(update={"parent": episode.digest})
         sealed = seal(record)
-        key = _key(_folder(episode.id, episode.call), episode.position)
+        key = _key(folder_of(episode.id, episode.call), episode.position)
         if await self.store.create(key, sealed.data):
             return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
         return await self.episode(episode.id, episode.call)
@@ -194,11 +194,14 @@ class Journal:
     async def command(
         self, state: RunState, command: Command, version: Version | None = None
     ) -> None:
-        """Log a command. The gate opens first, so that no call is made under the old version."""
+        """Log a command. The gate moves first, so that no call is made under the old version."""
         if command in ("unpause", "cancel"):
             await self._set_gate(state.plan.run, False, version)
+        if command == "pause":
+            await self._set_gate(state.plan.run, True, None)
         while not await self.log(state, Entry(command=command)):
             await self.refresh(state)
+        # An unpause may have come between the two writes.
         if command == "pause":
             await self._set_gate(state.plan.run, True, None)
 
@@ -243,7 +246,7 @@ class Journal:
         return episode
 
     def _missing(self, episode: EpisodeState, position: int) -> MissingRecord:
-        name = self._name(_key(_folder(episode.id, episode.call), max(position, 0)))
+        name = self._name(_key(folder_of(episode.id, episode.call), max(position, 0)))
         return MissingRecord(f"{name} is missing or was replaced. Restore it from a backup.")
 
     def _name(self, key: str) -> str:
@@ -255,7 +258,7 @@ def _cache(size: int) -> TTLCache[EpisodeId, EpisodeState]:
     return TTLCache(size, ttl=300, getsizeof=lambda e: min(e.size + _OVERHEAD, size // 4))
 
 
-def _folder(id: EpisodeId, call: int | None) -> str:
+def folder_of(id: EpisodeId, call: int | None) -> str:
     own = f"{check_run_id(id.run)}/episodes/{id.task}.{id.repeat}"
     return own if call is None else f"{own}/calls/{call}"
 

@@ -90,6 +90,8 @@ class RunState:
     unmended: dict[Slot, frozenset[str]] = field(default_factory=dict)
     """These episodes were in flight at a retry. Each has the tools that had worked by then."""
     paused: bool = False
+    pauses: int = 0
+    """The run has been paused or unpaused so many times."""
     cancelled: bool = False
 
     def apply(self, entry: Entry) -> None:
@@ -243,6 +245,7 @@ class RunState:
                 self.streak, self.resumed = [], set()
             case "pause" | "unpause":
                 self.paused = command == "pause"
+                self.pauses += 1
             case "cancel":
                 self.cancelled, self.paused = True, False
                 self.cancelling, self.requeued = set(self.running), {}

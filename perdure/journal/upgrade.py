@@ -91,7 +91,7 @@ def _step_fields(old: Json) -> Json:
 
 def _plan(plan: Json) -> Json:
     """Upgrade a plan. Format 1 stored every type's options, and had type names but no traits."""
-    recipe = dict(plan["recipe"])
+    recipe = {key: value for key, value in plan["recipe"].items() if key != "dispatch"}
     agent, environment = recipe["agent"], recipe["environment"]
     traits = {"agent": _agent_traits(agent), "environment": _environment_traits(environment)}
     options = _ENVIRONMENT_OPTIONS.get(environment["type"], ("fields",))

@@ -4,7 +4,6 @@ import os
 
 import httpx
 
-from perdure.core import keys
 from perdure.core.errors import BadInput
 from perdure.models.api import api_of
 from perdure.recipe.schema import ModelSpec
@@ -19,13 +18,18 @@ def headers_for(model: ModelSpec, *, azure: bool) -> httpx.Headers:
         key = variable(model.key_variable, "model.key_variable")
     else:
         key = os.environ.get(api.key_variable or "", "").strip()
-        keys.watch(filter(None, [api.key_variable]), surely=False)
     headers.update(api.headers(_checked(key, str(model.key_variable or api.key_variable))))
     if key and azure:
         headers["api-key"] = key
     for name, value in model.headers.items():
         headers[name] = _checked(filled(value, f"model.headers.{name}"), f"model.headers.{name}")
     return headers
+
+
+def unset_variable(model: ModelSpec) -> str | None:
+    """Name the variable that a key would be taken from, if it holds none."""
+    name = model.key_variable or api_of(model).key_variable
+    return None if model.headers or os.environ.get(name or "", "").strip() else name
 
 
 def _checked(value: str, source: str) -> str:

@@ -45,6 +45,10 @@ class ModelApi(Plugin):
     history_key: ClassVar[str | None] = None
     """A request lists its messages here. The gateway serves only an API that has such a key."""
 
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "path"):
+            cls.path = cls.path.lstrip("/")
+
     def __init__(self, model: ModelSpec, *, relaying: bool = False) -> None:
         """With `relaying`, replies are kept just as they came, for the gateway to pass on."""
         self.options, self.relaying = model.options(self.Options), relaying

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import httpx
 
 from perdure.core.errors import FaultKind, Permanent, Transient
+from perdure.core.plugins import plugin_fault, returned
 from perdure.core.text import one_line, parse_json, redact, well_formed
 from perdure.core.types import Json
 from perdure.models.answer import Answer
@@ -62,7 +63,7 @@ def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
         # Some gateways send an error with status 200, and a stream has no other way to.
         if body.get("error") and not body.get("choices"):
             raise api.classify(url, None, json.dumps({"error": body["error"]}), None)
-        answer = api.decode(body, label)
+        answer = returned(api.decode(body, label), Answer, "decode")
         if api.relaying:
             # Decoding moves the token ids out of a body, and an agent may read any of it.
             whole = answer.reply.model_copy(update={"raw": parse_json(text), "echo": None})
@@ -70,7 +71,8 @@ def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
         return answer
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         sent = one_line(redact(text[:4000]), 300)
-        cause = f"{url} sent no usable reply ({error_name(error)}): {sent}"
+        problem = plugin_fault(error) or error_name(error)
+        cause = f"{url} sent no usable reply ({problem}): {sent}"
         raise Transient(FaultKind.MODEL_BAD_REPLY, cause) from None
 
 

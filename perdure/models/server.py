@@ -16,7 +16,7 @@ from perdure.core.log import log
 from perdure.core.text import one_line, parse_json, redact
 from perdure.core.types import Json
 from perdure.core.urls import possible_bases, proxy_for
-from perdure.models.access import headers_for
+from perdure.models.access import headers_for, unset_variable
 from perdure.models.answer import Answer
 from perdure.models.api import ModelApi
 from perdure.models.dialect import Dialect, fitted, output_limit
@@ -171,6 +171,8 @@ class ModelServer:
         dialect.stream |= status in _CUT or (status >= 500 and time.monotonic() - began > _IDLE)
         try:
             if not response.is_success:
+                if status == 401 and (unset := unset_variable(model)):
+                    url += f", which got no key as {unset} is not set,"
                 raise api.classify(url, status, text, response.headers.get("retry-after"))
             return decoded(api, url, text, str(call[1]))._replace(streamed=is_stream(response))
         except Transient as fault:

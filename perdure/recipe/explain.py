@@ -54,6 +54,8 @@ def unknown_key(
                 f"Remove it, or set `{section.KEY}` to {' or '.join(owners)}."
             )
         section = type(section)
+    if section is Recipe and name == "dispatch":
+        return "`dispatch` is no longer a key, as quick steps now share an activity. Remove it."
     if section is Recipe:
         options = [*options, "extends"]
         if owners := [n for n, plugin in _shipped(ENVIRONMENTS) if name in plugin.sections]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from perdure.core.errors import BadInput
 from perdure.core.plugins import Options
+from perdure.core.registry import short_name
 from perdure.core.types import Json
 from perdure.recipe import secrets
 from perdure.recipe.explain import explain, unknown_key
@@ -94,7 +95,20 @@ class Layers:
         for name in [name for name in given if name not in known]:
             if not self.inherited.issuperset(flatten({name: given.pop(name)}, prefix)):
                 raise self._bad(prefix + name, unknown_key(section, prefix + name, known))
-        return section.with_options(self._options(kind, given, prefix), digest)
+        name, options = short_name(section.plugin_name), self._options(kind, given, prefix)
+        if taken := sorted(known & type(section).model_fields.keys()):
+            problem = f"{name} has an option {taken[0]}, which is Perdure's own key. Rename it."
+            raise self._bad(prefix + section.KEY, problem)
+        stored = section.with_options(options, digest)
+        with self._explaining(kind, prefix):
+            again = stored.options(kind)
+        if changed := [key for key, value in options if value != getattr(again, key)]:
+            raise self._bad(
+                prefix + changed[0],
+                f"{name}'s option {changed[0]} would change on being stored and checked again. "
+                "Give it a plain type, and no validator that alters a value twice.",
+            )
+        return stored
 
     def _options(self, kind: type[Options], given: Any, prefix: str) -> Options:
         with self._explaining(kind, prefix):

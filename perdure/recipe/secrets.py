@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from contextlib import suppress
 from typing import Any
 
 from perdure.core import keys
+from perdure.core.errors import Unavailable
 from perdure.recipe.schema import Recipe, flatten
 from perdure.recipe.variables import filled, names_in
 
@@ -16,6 +18,8 @@ _AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
 
 def watch(recipe: Recipe) -> None:
     """Treat the variables that the recipe names as holding keys, in this process."""
+    with suppress(Unavailable):
+        keys.watch(filter(None, [recipe.model.plugin().key_variable]), surely=False)
     sections = dict(recipe.plugin_sections())
     for key, value in flatten({key: dict(part) for key, part in sections.items()}).items():
         name = key.rpartition(".")[2]
@@ -28,9 +32,14 @@ def watch(recipe: Recipe) -> None:
 def written_out(recipe: Recipe) -> tuple[str, str] | None:
     """Give the first recipe key that holds a secret, and a message on what to do about it."""
     watch(recipe)
+    of_users = tuple(f"{key}." for key, section in recipe.plugin_sections() if section.digest)
     for key, value in flatten(recipe.model_dump()).items():
         found = keys.found_in(value)
-        if found or _named_as_one(key, value) or keys.holds_a_credential(json.dumps(value)):
+        if (
+            found
+            or _named_as_one(key, value, key.startswith(of_users))
+            or keys.holds_a_credential(json.dumps(value))
+        ):
             what = f"the value of {found[0]}" if found else "a secret"
             return key, f"{key} holds {what}, and a recipe is stored. {_cure(key, found)}"
     return None
@@ -53,12 +62,13 @@ def _takes_variables(key: str) -> bool:
     return key.startswith(tuple(f"{section}." for section in BY_VARIABLE))
 
 
-def _named_as_one(key: str, value: Any) -> bool:
+def _named_as_one(key: str, value: Any, of_a_plugin: bool) -> bool:
     if not (isinstance(value, str) and keys.marks_a_secret(key.rpartition(".")[2])):
         return False
     # A game may well have a field that is called `secret` or `password`.
     service = key.startswith("environment.fields.") and re.search("api.?key$", key, re.IGNORECASE)
-    if service or key.startswith("model.extra_body."):
+    option = of_a_plugin and not (key.startswith("environment.fields.") or _takes_variables(key))
+    if service or (option and not key.endswith("_variable")) or key.startswith("model.extra_body."):
         return keys.is_key(value)
     if not _takes_variables(key):
         return False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from perdure.core.errors import FaultKind, Permanent, Transient
-from perdure.core.plugins import Plugin
+from perdure.core.plugins import Plugin, returned
 from perdure.core.registry import short_name
 from perdure.core.text import ending_of
 from perdure.core.types import EpisodeId
@@ -150,7 +150,11 @@ class Sandbox:
         limit: int = MIB,
     ) -> ScriptResult:
         """Run a script that is safe to run twice. All others go through `commands`."""
-        return await self.provider.run(self.id, script, stdin, user, service, limit)
+        given = await self.provider.run(self.id, script, stdin, user, service, limit)
+        result, method = returned(given, ScriptResult, "run"), f"{type(self.provider).__name__}.run"
+        returned(result.output, bytes, f"For its output, {method}")
+        returned(result.errors, str, f"For its errors, {method}")
+        return result
 
     async def must(self, what: str, script: str, stdin: bytes = b"") -> bytes:
         """Run one of Perdure's own scripts as root, and raise Transient if it fails."""

@@ -2,36 +2,35 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
 from typing import Any
 
 import httpx
-from temporalio.exceptions import ApplicationError
-from temporalio.testing import ActivityEnvironment
 
-from perdure.activities.causes import spelt_out
-from perdure.activities.model import ModelStep
+from perdure.activities.attempt import FIRST, Attempt
+from perdure.activities.limits import budget
+from perdure.activities.model import ModelClient
+from perdure.activities.runner import STEPS, run_step
+from perdure.activities.step import Services
 from perdure.agents.gateway.gateway import Gateway
 from perdure.client.revisions import first_plan, store_plan
 from perdure.client.validate import drafted
 from perdure.core.connections import Connections
-from perdure.core.errors import Exhausted, PerdureError, Permanent
+from perdure.core.errors import Exhausted, Fault, PerdureError, Permanent
 from perdure.core.types import EpisodeId, Failure, Outcome, StepName
+from perdure.journal.episode import EpisodeState
 from perdure.journal.journal import Journal
-from perdure.journal.lifecycle import closing_steps
+from perdure.journal.lifecycle import closing_steps, next_step
 from perdure.journal.memory import MemoryStore
 from perdure.journal.plan import Plan
 from perdure.journal.record import Replied
+from perdure.journal.run import Gate
 from perdure.models.server import ModelServer
 from perdure.recipe.resolve import RecipeSource, Setting, resolve
 from perdure.results.rollout import outcome_of
 from perdure.testing.scripts import Script, ScriptedTransport
 from perdure.workers import queues
-from perdure.workers.episodes import episode_activities
-from perdure.workflows.messages import Progress, Step
-from perdure.workflows.policies import POLICIES, budget
 
 _MAX_ATTEMPTS = 50
 
@@ -64,6 +63,7 @@ async def play_async(
     async with AsyncExitStack() as stack:
         for each in (server, connections := Connections()):
             await stack.enter_async_context(aclosing(each))
+        server.use(checked.model)
         await server.check()
         driver = _Driver(journal, await journal.plan(run), connections, server)
         async with aclosing(driver.gateway):
@@ -77,56 +77,48 @@ class _Driver:
     def __init__(
         self, journal: Journal, plan: Plan, connections: Connections, server: ModelServer
     ) -> None:
-        self._journal, self._plan, self._at = journal, plan, Progress()
-        self._id, self.gateway = EpisodeId(plan.run, 0, 0), Gateway(journal, self)
-        self._activities: dict[str, Callable[..., Any]] = {
-            "model": ModelStep(journal, server).call,
-            **episode_activities(connections, self.gateway),
-        }
+        self._journal, self._plan, self._id = journal, plan, EpisodeId(plan.run, 0, 0)
+        self.gateway, model = Gateway(journal, self), ModelClient(server, plan.queues.model, 64)
+        self._services = Services(journal, connections, self.gateway, model)
 
     async def play(self) -> Outcome:
-        while self._at.due and not self._at.round:
-            result = await self._take(self._step(self._at.due))
-            if isinstance(result, Progress):
-                self._at = result
+        episode = EpisodeState(self._id)
+        while not episode.ended and (due := next_step(episode)):
+            if isinstance(result := await self._take(due, episode), EpisodeState):
+                episode = result
                 continue
-            for name in closing_steps(self._at.due, self._at.lost):
-                closed = await self._take(self._step(name, failure=result))
-                if isinstance(closed, Failure):
+            for name in closing_steps(
+                due, lost.step if (lost := episode.environment.lost) else None
+            ):
+                if isinstance(closed := await self._take(name, episode, failure=result), Failure):
                     raise PerdureError(closed.cause)
-                self._at = closed
-        row = await self._journal.row(self._plan, 0)
-        return outcome_of(self._plan, row, await self._journal.episode(self._id))
+                episode = closed
+        return outcome_of(self._plan, await self._journal.row(self._plan, 0), episode)
 
     async def answer(self, id: EpisodeId, number: int) -> Replied:
         """Make a model call for the gateway."""
         while not isinstance((call := await self._journal.episode(id, number)).last, Replied):
-            step = self._step("model", call=number, position=1, digest=call.digest)
-            if isinstance(failure := await self._take(step), Failure):
-                cause = await spelt_out(self._journal.files(id.run), failure.cause)
-                raise (Permanent if failure.permanent else Exhausted)(failure.kind, cause)
+            allowed = budget("model", self._plan.recipe.limits, await self._journal.episode(id))
+            if isinstance(failed := await self._take("model", call, given_budget=allowed), Failure):
+                raise (Permanent if failed.permanent else Exhausted)(failed.kind, failed.cause)
         return call.last
 
     async def abandon(self, id: EpisodeId, number: int) -> None:
         """The gateway has already cancelled the task that makes the call."""
 
-    def _step(self, name: StepName, **more: Any) -> Step:
-        at, limits = self._at, self._plan.recipe.limits
-        fields = {"position": at.position, "digest": at.digest, "round": 0, "revision": 0} | more
-        allowed = {"budget": budget(name, limits, at), "tries": POLICIES[name].tries}
-        return Step(episode=str(self._id), name=name, **fields, **allowed)
-
-    async def _take(self, step: Step) -> Progress | Failure:
-        details: list[Any] = []
-        for attempt in range(1, _MAX_ATTEMPTS):
-            temporal = ActivityEnvironment()
-            temporal.info = replace(temporal.info, attempt=attempt, heartbeat_details=details[-1:])
-            temporal.on_heartbeat = details.append
+    async def _take(
+        self, name: StepName, episode: EpisodeState, **more: Any
+    ) -> EpisodeState | Failure:
+        row, earlier = await self._journal.row(self._plan, 0), FIRST
+        while earlier.count < _MAX_ATTEMPTS:
+            attempt = Attempt(name, earlier)
             try:
-                progress: Progress = await temporal.run(self._activities[step.name], step)
-                return progress
-            except ApplicationError as error:
-                if error.non_retryable:
-                    return Failure.model_validate(error.details[0])
-                said = await spelt_out(self._journal.files(self._id.run), error.message)
-        raise PerdureError(f"The {step.name} step would wait for ever: {said}")
+                step = STEPS[name](
+                    self._services, self._plan, row, episode, attempt, Gate(), **more
+                )
+                return (await run_step(step))[0]
+            except Fault as fault:
+                if (report := attempt.report(fault)).final:
+                    return report.failure
+                earlier = earlier.after(report)
+        raise PerdureError(f"The {name} step would wait for ever: {report.failure.cause}")

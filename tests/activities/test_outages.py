@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from perdure.workflows.policies import POLICIES
 
 from perdure.client.status import explained, in_flight, waits_for
-from perdure.workflows.policies import POLICIES
 from tests.support.history import eventually
 from tests.support.model import ScriptedModel, error, follows_the_prompt, says, stall_after
 from tests.support.processes import lines, until, write_rows

@@ -54,11 +54,10 @@ async def kinds(client, outcome):
     return state.results[0, 0].tool_errors
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
-async def test_each_mistake_is_an_observation_that_is_counted_by_kind(client, model, dispatch):
+async def test_each_mistake_is_an_observation_that_is_counted_by_kind(client, model):
     wrong = ("divide", {"by": 0}), ("search", {}), ("refuse", {}), ("nope", {}), ("divide", {})
     model.script = in_turn(calls(*wrong), calls(("divide", {"by": 2})), says("done"))
-    recipe = {"environment": Calculator, "limits": {"tool": 1}, "dispatch": dispatch}
+    recipe = {"environment": Calculator, "limits": {"tool": 1}}
 
     outcome = await client.episode(recipe, task(0))
 

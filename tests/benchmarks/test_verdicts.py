@@ -1,8 +1,8 @@
 import pytest
+from perdure.workflows.policies import POLICIES
 
 from benchmarks.compare import noop
 from benchmarks.compare.experiments import cost, scaling
-from perdure.workflows.policies import POLICIES
 
 pytestmark = pytest.mark.slow
 

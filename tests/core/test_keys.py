@@ -251,16 +251,13 @@ class Talkative(Counter):
 WORDY = calls((MARK, {MARK: MARK}), ("get_counter_value", {}), content=MARK, reasoning=MARK)
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
 @pytest.mark.parametrize("breaks", ["", "model", "tool", "verify"])
-async def test_temporal_holds_no_text_and_the_row_holds_the_cause(
-    client, temporal, model, dispatch, breaks
-):
+async def test_temporal_holds_no_text_and_the_row_holds_the_cause(client, temporal, model, breaks):
     last = error(400, MARK) if breaks == "model" else says(MARK)
     replies = iter([error(500, MARK), WORDY, last])
     model.script = lambda _: next(replies)
     environment = {"type": Talkative, "fields": {"breaks": breaks}}
-    run = await client.run({"environment": environment, "dispatch": dispatch}, [task(label=MARK)])
+    run = await client.run({"environment": environment}, [task(label=MARK)])
     [outcome] = [outcome async for outcome in run]
 
     told = await told_to_temporal(temporal, run.id)

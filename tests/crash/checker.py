@@ -9,13 +9,11 @@ The ledger is a list of events, each a mapping with a `what`:
     verified  the verifier saw `state` and gave `reward`
     fault     something was killed, frozen or broken, until the next `healed`
     thawed    the frozen `pid` was let go, with whatever it had been about to do
+    held      the worker that has `task` is kept inside its step, until `released`
 """
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-
-POLLS = 5
-"""A frozen worker's open polls. Temporal may answer each with an attempt at the same step."""
 
 
 @dataclass
@@ -41,6 +39,7 @@ def check(ledger, rows, rewards):
     for task, story in _stories(ledger, rewards).items():
         found = [
             *_repeats(story, report),
+            *_overtakings(story),
             *_outcome(story, outcomes[task], rewards[task]),
             *_leaks(story, outcomes[task]),
         ]
@@ -67,7 +66,7 @@ def _stories(ledger, tasks):
 def _repeats(story, report):
     """A fault excuses one more attempt, at the step then in flight or just being handed out."""
     recorded, order, thawed, excuses, ongoing = set(), [], set(), [], False
-    for event in _without_late_twins(story):
+    for event in story:
         what, step = event["what"], event.get("step")
         if what in ("fault", "healed"):
             ongoing = what == "fault"
@@ -94,19 +93,12 @@ def _repeats(story, report):
     report.paid_again += answers.total() - len(answers)
 
 
-def _without_late_twins(story):
-    """The attempts at one step that a worker finds waiting when it thaws count as one."""
-    spare, begun = {}, set()
+def _overtakings(story):
+    held = False
     for event in story:
-        pid = event.get("pid")
-        if event["what"] == "thawed":
-            spare[pid] = POLLS - 1
-        elif event["what"] == "began" and spare.get(pid):
-            if (pid, event["step"]) in begun:
-                spare[pid] -= 1
-                continue
-            begun.add((pid, event["step"]))
-        yield event
+        held = event["what"] == "held" or (held and event["what"] != "released")
+        if held and event["what"] == "began":
+            yield "doubled", f"{event['step']} was begun while another worker had the episode"
 
 
 def _outcome(story, rows, reward):

@@ -38,6 +38,7 @@ FREEZES = [
     Fault("freeze", "seed", "began"),
     Fault("freeze", "model", "writing"),
     Fault("freeze", "tool", "writing"),
+    Fault("thaw in call", "model", "writing"),
     Fault("freeze", "log", "writing"),
 ]
 

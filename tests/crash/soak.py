@@ -1,6 +1,5 @@
 """The long plan: python -m tests.crash.soak [SEED [KILLS]]"""
 
-import itertools
 import random
 import sys
 import tempfile
@@ -12,7 +11,8 @@ from traceback import format_exception
 from tests.crash import faults
 from tests.crash.world import World
 
-WORLDS = list(itertools.product([True, False], ["queued", "local"]))
+WORLDS = [(True, False), (True, True), (False, True), (False, True)]
+"""Each run has separate workers or not, and its model worker carries tool calls or not."""
 SPACING = 9
 PROBLEMS = (
     "lost",
@@ -25,14 +25,14 @@ PROBLEMS = (
 )
 
 
-def soak(seed, kills, shared, dispatch):
+def soak(seed, kills, shared, carrying):
     # A self-contained command is its own worker, and has no second one to take over from it.
     victims = (*faults.KILLS[:1] * 3, *faults.KILLS) if shared else faults.KILLS[1:]
     plan = faults.kills(seed, random.Random(seed).choices(victims, k=kills))
     plan += faults.OTHERS + (faults.FREEZES if shared else [])
     with (
         tempfile.TemporaryDirectory() as folder,
-        World(folder, shared=shared, dispatch=dispatch) as world,
+        World(folder, shared=shared, carrying=carrying) as world,
     ):
         report = world.run(faults.shuffled(seed, plan), spacing=SPACING, seed=seed)
     counts = Counter(fault.action for fault in plan)
@@ -45,9 +45,7 @@ def soak(seed, kills, shared, dispatch):
 
 
 def main(seed=1, kills=200):
-    print(
-        f"Seed {seed}: {kills} kills in {len(WORLDS)} runs: separate workers or not, by each dispatch."
-    )
+    print(f"Seed {seed}: {kills} kills in {len(WORLDS)} runs, half of them with separate workers.")
     began, totals, problems = time.monotonic(), Counter(), defaultdict(list)
     with ProcessPoolExecutor(len(WORLDS)) as pool:
         runs = [

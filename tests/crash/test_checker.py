@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.crash.checker import POLLS, check
+from tests.crash.checker import check
 
 pytestmark = pytest.mark.slow
 FAULT = [{"what": "fault"}, {"what": "healed"}]
@@ -49,7 +49,7 @@ CASES = {
     "clean": (story(), [row()], set()),
     "the step in flight, again": (story(after_sample=FAULT + AGAIN), [row()], set()),
     "a frozen worker wakes": (story(after_record=THAWED + AGAIN), [row()], set()),
-    "with every poll answered": (story(after_sample=THAWED + AGAIN * POLLS), [row()], set()),
+    "it goes on beside its successor": (story(after_record=[event("held")]), [row()], {"doubled"}),
     "a leak that is reported": (story(closed=False), [row(left_open=["it"])], set()),
     "a missing row": (story(), [], {"lost"}),
     "two rows": (story(), [row(), row()], {"doubled"}),
@@ -65,7 +65,7 @@ CASES = {
     "a retry with no fault": (story(after_sample=AGAIN), [row()], {"wasted"}),
     "a fault from before it began": (FAULT + story(after_sample=AGAIN), [row()], {"wasted"}),
     "two retries for one fault": (story(after_sample=FAULT + AGAIN * 2), [row()], {"wasted"}),
-    "more than its polls": (story(after_sample=THAWED + AGAIN * (POLLS + 1)), [row()], {"wasted"}),
+    "twice, by one that woke": (story(after_sample=THAWED + AGAIN * 3), [row()], {"wasted"}),
     "twice, beside one that woke": (
         story(after_sample=[{"what": "fault"}, {"what": "thawed", "pid": 2}, *AGAIN * 2]),
         [row()],

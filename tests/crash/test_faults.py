@@ -8,18 +8,21 @@ from tests.support.processes import lines
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 SEED = 7
+CARRIED = [fault for fault in faults.EVERY_STEP if fault.kind in ("model", "tool")]
+CARRIED += [faults.Fault("kill worker", kind, "began") for kind in ("model", "tool")]
 PLANS = {
-    "a worker, around every record": (True, faults.EVERY_STEP),
-    "each other victim": (True, faults.kills(SEED, faults.KILLS[1:]) + faults.OTHERS),
-    "frozen workers": (True, faults.FREEZES),
-    "self-contained": (False, faults.kills(SEED, faults.KILLS[1:] * 2) + faults.OTHERS),
+    "a worker, around every record": (True, False, faults.EVERY_STEP),
+    "each other victim": (True, False, faults.kills(SEED, faults.KILLS[1:]) + faults.OTHERS),
+    "frozen workers": (True, False, faults.FREEZES),
+    "carried steps": (True, True, CARRIED + faults.OTHERS),
+    "frozen workers that carry": (True, True, faults.FREEZES),
+    "self-contained": (False, True, faults.kills(SEED, faults.KILLS[1:] * 2) + faults.OTHERS),
 }
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
-@pytest.mark.parametrize(("shared", "plan"), PLANS.values(), ids=PLANS)
-def test_the_promise_holds(tmp_path, shared, plan, dispatch):
-    with World(tmp_path, shared=shared, dispatch=dispatch) as world:
+@pytest.mark.parametrize(("shared", "carrying", "plan"), PLANS.values(), ids=PLANS)
+def test_the_promise_holds(tmp_path, shared, carrying, plan):
+    with World(tmp_path, shared=shared, carrying=carrying) as world:
         report = world.run(faults.shuffled(SEED, plan), spacing=6, seed=SEED)
 
     assert report.problems == {}
@@ -43,16 +46,12 @@ def test_the_promise_holds_on_s3_with_no_shared_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("episodes", "turns", "kill_at", "dispatch"),
-    [
-        (20, 40, [30], "queued"),
-        (1, 170, range(164, 168), "queued"),
-        (1, 290, range(283, 287), "local"),
-    ],
-    ids=["at turn 30 of 40", "around a continue-as-new", "the same, with local steps"],
+    ("episodes", "turns", "kill_at", "shared"),
+    [(20, 40, [30], False), (1, 170, range(164, 168), True)],
+    ids=["at turn 30 of 40", "around a continue-as-new"],
 )
-def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at, dispatch):
-    with World(tmp_path, shared=False, dispatch=dispatch) as world:
+def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kill_at, shared):
+    with World(tmp_path, shared=shared) as world:
         world.write_tasks(episodes, SEED, calls=[turns - 1])
         for turn in kill_at:
             world.kill_all_at(what="recorded", step=f"tool {turn}")
@@ -63,9 +62,8 @@ def test_long_episodes_go_on_from_their_last_step(tmp_path, episodes, turns, kil
     assert report.paid_again <= report.exposed == min(episodes, 16) * len(kill_at)
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
-def test_kills_while_a_failure_is_closed_and_while_it_is_retried(tmp_path, dispatch):
-    with World(tmp_path, shared=False, dispatch=dispatch) as world:
+def test_kills_while_a_failure_is_closed_and_while_it_is_retried(tmp_path):
+    with World(tmp_path, shared=False) as world:
         world.write_tasks(4, SEED)
         (broken := tmp_path / "the verifier is broken").touch()
         for kind in ("close_resources", "outcome"):

@@ -30,7 +30,7 @@ def tell(**event):
 def _about(path, data):
     if path.parent.name == "log":
         return {"kind": "log"}
-    if path.parent.parent.name != "episodes":
+    if path.parent.parent.name != "episodes" or not data:
         return {"kind": "plan"}
     kind = _STEPS[json.loads(data.partition(b"\n")[2])["kind"]]
     # Every turn but the last is a model call and one tool call, after the seed and the agent.

@@ -4,6 +4,7 @@ import random
 import resource
 import signal
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -22,10 +23,11 @@ RECIPE = f"environment: {HERE}/environment.py:Tally\ndataset: tasks.jsonl\nconcu
 class World:
     """`shared` has `perdure up` and both workers as processes. Otherwise `run` does it all.
 
+    With `carrying`, the model worker has the environment's code, and so runs its tools too.
     With `s3`, each of those processes has a folder of its own, and they meet only in the bucket.
     """
 
-    def __init__(self, folder, *, shared, dispatch="queued", s3=False):
+    def __init__(self, folder, *, shared, carrying=False, s3=False):
         self._stack = ExitStack()
         self.ledger = self._stack.enter_context(Ledger())
         self._stack.callback(self.ledger.shutdown)
@@ -34,7 +36,7 @@ class World:
             Shell(folder, LEDGER_PORT=str(self.ledger.server_address[1]))
         )
         self.shell.program = [sys.executable, HERE / "victim.py"]
-        self._recipe = f"{RECIPE}dispatch: {dispatch}\n"
+        self._recipe = RECIPE + ("heartbeat: 1.25s\n" if shared else "")
         self.s3 = s3 and self._stack.enter_context(S3Server(Path(folder) / "s3"))
         self.shell.env |= self.s3.env if s3 else {}
         self.commands = {"command": ("run", "recipe.yaml", "--output", "out")}
@@ -45,6 +47,7 @@ class World:
                 "model": ("worker", "model", "--model-url", self.model.url),
                 **self.commands,
             }
+            self.commands["model"] += self.commands["episodes"][2:] if carrying else ()
         else:
             self.commands["command"] += ("--model-url", self.model.url)
         self.processes, self.kills, self._starved = {}, 0, None
@@ -234,6 +237,27 @@ class World:
         self._until_seen(seen, **{k: event[k] for k in ("pid", "task") if k in event}, **late)
         assert frozen.status is None, frozen.output
         # Both now serve the queue, so keep the one that woke, and let it prove itself.
+        self.ledger.note({"what": "fault", "fault": "the second worker is killed"})
+        self.kill(name)
+        self.processes[name] = frozen
+
+    def _thaw_in_call(self, trip):
+        """The frozen worker wakes with an answer, while its successor is inside the same call."""
+        name, event = self._owner(trip), trip.event
+        frozen, task = self.processes.pop(name), event["task"]
+        frozen.signal(signal.SIGSTOP)
+        self.ledger.arm(what="began", task=task, step=event["step"])
+        self.start_the_dead()
+        successor = self.wait_for(self.ledger.tripped, "the successor's call")
+        self.ledger.note({"what": "thawed", "pid": event["pid"]})
+        self.ledger.note({"what": "held", "task": task})
+        seen = len(self.ledger.events)
+        trip.release()
+        frozen.signal(signal.SIGCONT)
+        self._until_seen(seen, what="recorded", pid=event["pid"], task=task)
+        time.sleep(1)
+        self.ledger.note({"what": "released", "task": task})
+        successor.release()
         self.ledger.note({"what": "fault", "fault": "the second worker is killed"})
         self.kill(name)
         self.processes[name] = frozen

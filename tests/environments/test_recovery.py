@@ -61,17 +61,13 @@ async def test_a_call_in_doubt_is_never_sent_twice_to_one_session(
     assert len(sent) == len(set(sent)) and gym.live == set()
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
-async def test_a_restart_is_noticed_at_a_tool_and_at_verify(client, temporal, model, gym, dispatch):
+async def test_a_restart_is_noticed_at_a_tool_and_at_verify(client, temporal, model, gym):
     model.script = restarting(gym, 2, 4)
-    outcome = await client.episode(
-        gym.recipe() | {"dispatch": dispatch}, gym_task(1, 2, 4, start=9)
-    )
+    outcome = await client.episode(gym.recipe(), gym_task(1, 2, 4, start=9))
 
     assert (tally(outcome), len(model.requests)) == ((1, 2, 0), 5)
-    if dispatch == "queued":
-        steps = await labels(temporal, outcome.episode_id)
-        assert steps.count("seed · state lost") == 2 and steps.count("open_agent") == 1
+    steps = await labels(temporal, outcome.episode_id)
+    assert steps.count("seed · state lost") == 2 and steps.count("open_agent") == 1
 
 
 @pytest.mark.parametrize(("turn", "expected"), [(0, (1, 1, 0)), (1, ("session_lost", 0, 0))])
@@ -280,15 +276,14 @@ def test_a_verify_that_is_sent_again_is_the_same_member_of_its_group(shell, mode
     assert "state lost" in shown and "rebuilt by replay" in shown
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
 @pytest.mark.slow
-def test_a_draining_worker_sees_its_sessions_out(cluster, model, gym, dispatch):
+def test_a_draining_worker_sees_its_sessions_out(cluster, model, gym):
     write_rows(cluster.folder / "tasks.jsonl", [gym_task(1, 2, label=n) for n in range(4)])
     gate = Gate()
     model.script = lambda request: (gate if request.results else follows_the_prompt)(request)
     leaving = cluster.start("worker", "episodes")
     cluster.start("worker", "model", "--model-url", model.url)
-    run = cluster.start(*gym_command(gym, "--set", f"dispatch={dispatch}"))
+    run = cluster.start(*gym_command(gym))
     until(lambda: gate.held == 4)
     cluster.start("worker", "episodes").says("Serving")
     leaving.signal(signal.SIGTERM)

@@ -72,13 +72,12 @@ def test_the_server_is_killed_and_restarted(shell, model, counter, in_flight):
 
 
 @pytest.mark.parametrize("kill", [False, True])
-@pytest.mark.parametrize(("dispatch", "waves"), [("queued", WAVES), ("local", 1)])
-def test_two_episode_workers(cluster, model, counter, in_flight, dispatch, waves, kill):
-    episodes = waves * in_flight
+def test_two_episode_workers(cluster, model, counter, in_flight, kill):
+    episodes = WAVES * in_flight
     workers = [cluster.start("worker", "episodes") for _ in range(2)]
     for worker in (*workers, cluster.start("worker", "model", "--model-url", model.url)):
         worker.says("Serving")
-    run = start(cluster, counter, episodes, in_flight, "--set", f"dispatch={dispatch}")
+    run = start(cluster, counter, episodes, in_flight)
     if kill:
         until(lambda: answered(model) >= episodes * 8 // 3, 600)
         workers[0].kill()

@@ -11,13 +11,15 @@ from pydantic import TypeAdapter
 from perdure.journal.inherit import Kept
 from perdure.journal.plan import Page, Plan
 from perdure.journal.run import Entry, Gate
-from perdure.workflows.messages import Call, Job, Step
+from perdure.workflows.messages import Call, Job, Start, StepInput
 
 GOLDEN = Path(__file__).with_name("format.json")
 
 
 def shapes():
-    schema = TypeAdapter(Kept | Page | Plan | Entry | Gate | Call | Job | Step).json_schema()
+    schema = TypeAdapter(
+        Kept | Page | Plan | Entry | Gate | Call | Job | Start | StepInput
+    ).json_schema()
     return {
         name: " ".join(
             f"{key}={json.dumps(field['default'])}" if "default" in field else key

@@ -57,11 +57,17 @@ def test_its_runs_go_on_from_where_they_were(stored, model):
     assert len(model.requests) == 2 * 2 + 3
 
 
-async def test_its_histories_in_flight_replay(stored):
+async def test_its_run_in_flight_replays(stored):
+    """Its episodes' workflows are replaced instead, as test_takeover.py shows."""
     histories = json.loads((stored.folder / "histories.json").read_text())
     replayer = Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter)
 
-    for history in histories:
-        await replayer.replay_workflow(WorkflowHistory.from_json("stored", history))
+    def kind(history):
+        return history["events"][0]["workflowExecutionStartedEventAttributes"]["workflowType"][
+            "name"
+        ]
 
-    assert len(histories) == 3
+    [run] = [history for history in histories if kind(history) == "Run"]
+    replayed = await replayer.replay_workflow(WorkflowHistory.from_json("stored", run))
+
+    assert replayed.replay_failure is None and len(histories) == 3

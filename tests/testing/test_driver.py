@@ -1,8 +1,12 @@
 import math
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 import perdure
+from perdure.models import server
+from perdure.models.access import headers_for
 from perdure.testing import calls, play, says
 from tests.support.tasks import task
 
@@ -46,7 +50,7 @@ class Backend(perdure.EnvironmentBackend):
     ("row", "kind", "cause"),
     [
         ({"seed": "file"}, "plugin_error", "Backend.seed() raised FileNotFoundError: x"),
-        ({"seed": None}, "plugin_error", "seed() gave None, where a SeedResult was expected."),
+        ({"seed": None}, "plugin_error", "seed() gave None, where SeedResult was expected."),
         ({"verify": math.inf}, "verifier_error", "verify() gave the reward inf."),
     ],
 )
@@ -92,3 +96,105 @@ def test_no_key_of_an_agents_state_steers_the_episode():
 
     assert (outcome.response.text, outcome.row["perdure"]["turns"]) == ("Mine.", 1)
     assert "exit_status" not in outcome.row["perdure"]
+
+
+class InPlace(perdure.EnvironmentBackend):
+    """It edits its state in place, and fails once after doing so."""
+
+    async def seed(self, session):
+        return perdure.SeedResult(None, {"calls": []})
+
+    async def call(self, session, call):
+        session.state["calls"].append((1, 2))
+        if not session.maybe_repeat:
+            raise perdure.Transient("Not yet.")
+        return perdure.ToolResult("ok", session.state)
+
+    async def verify(self, session, response):
+        return perdure.Verdict(1, info=session.state)
+
+
+def test_a_backend_that_edits_its_state_in_place_loses_and_doubles_nothing():
+    outcome = play(InPlace, task(1), [calls("any"), says("")])
+
+    assert outcome.row["calls"] == [[1, 2]]
+
+
+class Meddler(perdure.StepAgent):
+    def request(self, row, episode):
+        for item in episode.transcript.items:
+            item["content"] = "edited"
+        return super().request(row, episode)
+
+    def read(self, episode, items, reply):
+        READS.append(episode.agent.state)
+        more = {"role": "user", "content": "Sure?"}
+        return perdure.AgentAction((*items, more), state={"by": {1: (2,)}})
+
+
+def test_an_agent_sees_a_copy_of_the_episode_as_the_journal_has_it():
+    READS.clear()
+    recipe = {"environment": "counter", "agent": {"type": Meddler, "max_turns": 2}}
+
+    outcome = play(recipe, task(1), [says("a"), says("b")])
+
+    assert READS == [{}, {"by": {"1": [2]}}] and "edited" not in str(outcome.response.output)
+
+
+class Clashing(Squatter):
+    class Options(perdure.Options):
+        max_turns: int = 5
+
+
+class Drifting(Squatter):
+    class Options(perdure.Options):
+        share: Annotated[float, AfterValidator(lambda percent: percent / 100)] = 0
+        api_key: str = ""
+
+
+@pytest.mark.parametrize(
+    ("agent", "said"),
+    [
+        ({"type": Clashing}, "an option max_turns, which is Perdure's own key"),
+        ({"type": Drifting, "share": 50}, "option share would change on being stored"),
+        ({"type": Drifting, "api_key": "h8Yw72KnQb10UcSs66Dv"}, "agent.api_key holds a secret"),
+    ],
+)
+def test_options_that_cannot_be_stored_as_given_are_refused(agent, said):
+    with pytest.raises(perdure.BadInput, match=said):
+        play({"environment": "counter", "agent": agent}, task(1))
+
+
+def test_a_real_server_is_sent_only_the_key_that_the_recipe_names(model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-service-1234")
+    monkeypatch.setenv("OWN_KEY", "own-k7Qp2-Zr9x4")
+    sent = []
+    monkeypatch.setattr(
+        server, "headers_for", lambda *a, **k: sent.append(headers_for(*a, **k)) or sent[-1]
+    )
+
+    play({"environment": "counter", "model": {"key_variable": "OWN_KEY"}}, task(1), model.url)
+
+    # The first is made when the client is, and is never sent.
+    assert {headers["Authorization"] for headers in sent[1:]} == {"Bearer own-k7Qp2-Zr9x4"}
+
+
+class Careless(perdure.ModelApi):
+    path = "/talk"
+
+    def encode(self, request):
+        return {"model": request.fields["model"], "text": request.items[0]["content"][5]}
+
+    def decode(self, body, label):
+        return body
+
+
+def test_a_model_apis_mistakes_are_named():
+    recipe = {"environment": "counter", "model": {"api": Careless}}
+    with pytest.raises(perdure.BadInput, match=r"Task 0: Careless.encode\(\) raised IndexError"):
+        play(recipe, task(1) | {"responses_create_params": {"input": "hi"}})
+
+    outcome = play(recipe, task(1), [says("")])
+
+    assert outcome.kind == "plugin_error" and "where Answer was expected" in outcome.cause
+    assert Careless.path == "talk"

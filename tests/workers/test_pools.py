@@ -120,13 +120,12 @@ class Slow(Counter):
 """
 
 
-@pytest.mark.parametrize("dispatch", ["queued", "local"])
-def test_an_episode_worker_finishes_its_steps_on_sigterm(cluster, model, dispatch):
+def test_an_episode_worker_finishes_its_steps_on_sigterm(cluster, model):
     (cluster.folder / "env.py").write_text(SLOW)
     (began := cluster.folder / "began").touch()
     worker = cluster.start("worker", "episodes", "--import", "env.py")
     model_worker(cluster, model)
-    sets = ("--set", "environment.type=env.py:Slow", "--set", f"dispatch={dispatch}")
+    sets = ("--set", "environment.type=env.py:Slow")
     run = detach(cluster, tasks(4, 1), *sets)
     until(lambda: len(began.read_text().split()) == 4)
     assert cluster.status()["limit"]["part"] == "workers"
@@ -142,25 +141,24 @@ def test_an_episode_worker_finishes_its_steps_on_sigterm(cluster, model, dispatc
     assert (len(began.read_text().split()), len(model.requests)) == (4, 12)
 
 
-def test_a_draining_worker_begins_no_further_local_step(cluster, model):
+def test_a_model_worker_with_the_code_runs_tools_and_begins_no_more_on_sigterm(cluster, model):
     (cluster.folder / "env.py").write_text(SLOW)
     (began := cluster.folder / "began").touch()
     model.script = in_turn(calls(*[("increment_counter", {"count": 1})] * 3), says("done"))
-    worker = cluster.start("worker", "episodes", "--import", "env.py")
-    model_worker(cluster, model)
-    sets = ("--set", "environment.type=env.py:Slow", "--set", "dispatch=local")
-    run = detach(cluster, [task(3)], *sets)
-    until(began.read_text)
+    steps = cluster.start("worker", "episodes", "--import", "env.py")
+    worker = model_worker(cluster, model, "--import", "env.py", "--slots", 1)
+    run = detach(cluster, [task(3)] * 2, "--set", "environment.type=env.py:Slow")
+    # A tool call holds no slot, so the second episode gets as far as the first.
+    until(lambda: len(began.read_text().split()) == 2)
     worker.signal(signal.SIGTERM)
     worker.says("Draining")
-    assert cluster.status()["running"] == 1
     (cluster.folder / "go").touch()
     worker.wait(0, seconds=60)
-    assert len(began.read_text().split()) == 1
-
-    cluster.start("worker", "episodes", "--import", "env.py")
+    model_worker(cluster, model)
     finish(cluster, run)
-    assert len(began.read_text().split()) == 3
+
+    assert (worker.output.count("step=tool"), steps.output.count("step=tool")) == (2, 4)
+    assert len(began.read_text().split()) == 6
 
 
 def test_attach_lifts_a_halt(cluster, model):

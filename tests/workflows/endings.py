@@ -2,20 +2,21 @@
 
     python -m tests.workflows.endings
 
-A history stands for episodes in flight on users' servers, so one is never recorded again. A change
-that breaks its replay needs `workflow.patched`.
+A history stands for episodes in flight on users' servers, so it is recorded again only with a new
+format, whose release takes those episodes over.
 """
 
 import asyncio
 import gzip
 import re
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
 import perdure
+from perdure.activities import carrying
 from perdure.environments.counter import Counter
 from tests.support.gym import StandIn, drop, gym_task
 from tests.support.history import eventually
@@ -57,7 +58,9 @@ class Ending:
     async def play(self, client, model):
         """The run's id, and its one outcome."""
         model.script, model.requests = self.script, []
-        run = await client.run({"environment": "counter"} | self.recipe, [gym_task(1)])
+        run = await client.run(
+            {"environment": "counter", "heartbeat": 1} | self.recipe, [gym_task(1)]
+        )
         temporal = (await client._runtime.connection()).client
         episode = temporal.get_workflow_handle(f"{run.id}.0.0")
         if self.meddle:
@@ -153,10 +156,6 @@ ENDINGS = {
         "cancelled", script=stall_after(0), meddle="terminate run", shows=FAILED
     ),
 }
-ENDINGS |= {
-    f"local-{name}": replace(ending, recipe=ending.recipe | {"dispatch": "local"})
-    for name, ending in ENDINGS.items()
-}
 _ASKS = (
     'curl -s $OPENAI_BASE_URL/chat/completions -H "Authorization: Bearer $OPENAI_API_KEY" -d "$0"'
 )
@@ -164,7 +163,7 @@ _PROGRAM = ["sh", "-c", _ASKS, '{"messages": [{"role": "user", "content": "add 1
 ENDINGS["command"] = Ending(
     "completed", {"agent": {"type": "command", "host": True, "command": _PROGRAM}}, shows=WRONG
 )
-LONG = {"continued-as-new": Ending("max_turns", {"agent": {"max_turns": 170}}, endless)}
+LONG = {"continued-as-new": Ending("max_turns", {"agent": {"max_turns": 340}}, endless)}
 
 
 def anonymous(history):
@@ -179,6 +178,7 @@ async def record():
             temporal = (await client._runtime.connection()).client
             for name, ending in (ENDINGS | LONG).items():
                 if not (path := HISTORIES / f"{name}.json.gz").exists():
+                    carrying.SLICE = 0 if name in LONG else carrying.SLICE
                     run, _ = await ending.play(client, model)
                     await asyncio.sleep(1)
                     found = temporal.list_workflows(

@@ -7,6 +7,7 @@ import pytest
 from temporalio.client import WorkflowExecutionStatus
 
 import perdure
+from perdure.activities import carrying
 from perdure.environments.counter import Counter
 from tests.support.history import eventually, labels, timeline
 from tests.support.model import calls, error, in_turn, says, stall_after
@@ -60,15 +61,10 @@ async def test_the_timeline_reads_as_a_story_and_only_model_calls_use_the_model_
     assert [label for label, _ in steps] == [
         "seed",
         "open_agent",
-        "model · turn 1",
-        "tool · increment_counter",
-        "model · turn 2",
-        "tool · get_counter_value",
-        "model · turn 3",
+        "model · from turn 1",
         "close_agent · completed",
         "verify",
-        "close_resources",
-        "outcome · scored, reward 1",
+        "close_resources · scored, reward 1",
     ]
     for label, queue in steps:
         assert queue.endswith("-model-default" if label.startswith("model") else "-episodes")
@@ -76,24 +72,13 @@ async def test_the_timeline_reads_as_a_story_and_only_model_calls_use_the_model_
     assert EVENTS == ["seed", "tool", "verify", "close"]
 
 
-async def test_every_step_has_its_own_limit_and_a_heartbeat(client, temporal):
-    limits = {"seed": 10, "model": 20, "tool": 30, "verify": 40}
-    outcome = await client.episode(WATCHED | {"limits": limits}, task(5))
+@pytest.mark.parametrize(("setting", "silence"), [(None, 30), ("1m", 240)])
+async def test_the_heartbeats_interval_can_be_set(client, temporal, setting, silence):
+    outcome = await client.episode(WATCHED | {"heartbeat": setting}, task(5))
 
     history = await temporal.get_workflow_handle(outcome.episode_id).fetch_history()
     scheduled = [event.activity_task_scheduled_event_attributes for event in history.events]
-    steps = {step.activity_type.name: step for step in scheduled if step.activity_id}
-    assert {name: step.start_to_close_timeout.seconds - 300 for name, step in steps.items()} == {
-        "seed": 10,
-        "open_agent": 10,
-        "model": 20,
-        "tool": 30,
-        "close_agent": 180,
-        "verify": 40,
-        "close_resources": 180,
-        "outcome": 180,
-    }
-    assert {step.heartbeat_timeout.seconds for step in steps.values()} == {5}
+    assert {step.heartbeat_timeout.seconds for step in scheduled if step.activity_id} == {silence}
 
 
 async def test_episodes_can_be_filtered_by_run_and_outcome(client, temporal, model):
@@ -156,10 +141,10 @@ async def test_a_failed_model_call_closes_the_agent_and_then_the_resources(clien
     outcome = await client.episode(WATCHED, task(5))
 
     assert (await labels(temporal, outcome.episode_id))[2:] == [
-        "model · turn 1",
+        "model · from turn 1",
         "close_agent",
-        "close_resources",
-        "outcome · failed at model, model_rejected",
+        "close_resources · failed at model, model_rejected",
+        "outcome",
     ]
     assert "unknown parameter 'frobnicate'" in outcome.cause
     assert (len(model.requests), EVENTS) == (1, ["seed", "close"])
@@ -188,7 +173,7 @@ async def test_an_episode_stopped_in_temporal_gets_its_outcome_and_clean_up(
     client, temporal, model, action, kind
 ):
     model.script = stall_after(0)
-    run = await client.run(WATCHED, [task(5)])
+    run = await client.run(WATCHED | {"heartbeat": 1}, [task(5)])
     await eventually(lambda: model.requests)
     await getattr(temporal.get_workflow_handle(f"{run.id}.0.0"), action)()
 
@@ -200,7 +185,7 @@ async def test_an_episode_stopped_in_temporal_gets_its_outcome_and_clean_up(
 @pytest.mark.slow
 async def test_a_cancelled_seed_finishes_before_it_is_closed(client, temporal):
     BROKEN.add("slow seed")
-    run = await client.run(WATCHED, [task(5)])
+    run = await client.run(WATCHED | {"heartbeat": 1}, [task(5)])
     await eventually(lambda: EVENTS)
     handle = temporal.get_workflow_handle(f"{run.id}.0.0")
     await handle.cancel()
@@ -213,7 +198,7 @@ async def test_a_cancelled_seed_finishes_before_it_is_closed(client, temporal):
 @pytest.mark.slow
 async def test_a_cancellation_during_clean_up_leaves_the_score(client, temporal):
     BROKEN.add("slow close")
-    run = await client.run(WATCHED, [task(5)])
+    run = await client.run(WATCHED | {"heartbeat": 1}, [task(5)])
     await eventually(lambda: "close" in EVENTS)
     await temporal.get_workflow_handle(f"{run.id}.0.0").cancel()
 
@@ -224,10 +209,13 @@ async def test_a_cancellation_during_clean_up_leaves_the_score(client, temporal)
 @pytest.mark.parametrize(
     ("offered", "label"), [(True, "x-http-a-test-b-b-2J"), (False, "not on offer")]
 )
-async def test_a_tool_name_puts_no_markup_on_the_timeline(client, temporal, model, offered, label):
+async def test_a_tool_name_puts_no_markup_on_the_timeline(
+    client, temporal, model, monkeypatch, offered, label
+):
     name = "![x](http://a.test/b) <b>\x1b[2J"
     model.script = in_turn(calls((name, {})), says("done"))
     tools = [{"type": "function", "name": name if offered else "other"}]
+    monkeypatch.setattr(carrying, "_has_tools", lambda *_: False)
     outcome = await client.episode("counter", task(0, tools=tools))
 
     assert f"tool · {label}" in await labels(temporal, outcome.episode_id)

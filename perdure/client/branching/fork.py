@@ -55,10 +55,10 @@ async def fork_draft(
     recipe = await _recipe(journal, parent, settings)
     draft, backend = draft_of(recipe, origin), backend_of(recipe, Connections())
     if changed := [s for s in changed_code(parent.recipe, recipe) if s.KEY == "type"]:
-        raise BadInput(
-            f"Episode {id} cannot be restored: the code of {changed[0].plugin_name} "
-            "has changed. Restore it, or fork an episode of `perdure rescore`, which has the new."
-        )
+        problem = f"the code of {changed[0].plugin_name} has changed"
+        other = ", or fork an episode of `perdure rescore`, which has the new"
+        cure = f"Restore it{other if changed == [parent.recipe.environment] else ''}."
+        raise BadInput(f"Episode {id} cannot be restored: {problem}. {cure}")
     every = await journal.records(id)
     records = _until(id, moves(every), origin.turn or 0)
     _check_can_go_on(recipe, episode := folded(id, records))

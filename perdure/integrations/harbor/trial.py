@@ -4,10 +4,11 @@ import hashlib
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 from perdure.core.connections import Connections
 from perdure.core.errors import Fault, FaultKind, Permanent
-from perdure.core.plugins import Options
+from perdure.core.plugins import UNTIL_SCORED, Options
 from perdure.environments.backend import Session
 from perdure.integrations.harbor.task import HARBOR, Task
 from perdure.recipe.schema import Recipe
@@ -19,7 +20,7 @@ from perdure.sandboxes.variables import as_logs, hidden, passed_variables
 
 
 class HarborOptions(Options):
-    reward_key: Word | None = None
+    reward_key: Annotated[Word | None, UNTIL_SCORED] = None
 
 
 class Trial:

@@ -1,0 +1,41 @@
+"""Which steps an activity may carry on with.
+
+Most of what a quick step costs is Temporal's scheduling of it. Each step still gets its own record.
+"""
+
+from contextlib import suppress
+
+from perdure.activities.step import Services
+from perdure.core.errors import Unavailable
+from perdure.core.types import StepName
+from perdure.journal.episode import EpisodeState
+from perdure.journal.plan import Plan
+
+SLICE = 5.0
+"""An activity that is so many seconds old begins no further model call."""
+
+
+def may_carry(
+    own: StepName, due: StepName, services: Services, plan: Plan, episode: EpisodeState, age: float
+) -> bool:
+    match own, due:
+        case "close_resources", "outcome":
+            return True
+        case "model", "model" if episode.transcript.unread:
+            return True
+        case "model", "model":
+            # A call that would have to wait here takes its turn on the queue, as others do.
+            model = services.model
+            return bool(model and age < SLICE and model.server.up.is_set() and not model.slots.full)
+        case "model", "tool":
+            # A sandbox's command is slow, and deserves a bar of its own in the Temporal UI.
+            slow = plan.traits.environment.runs_commands
+            return not (slow or episode.environment.sticky_queue) and _has_tools(services, plan)
+    return False
+
+
+def _has_tools(services: Services, plan: Plan) -> bool:
+    if services.connections:
+        with suppress(Unavailable):
+            return bool(plan.recipe.environment.find())
+    return False

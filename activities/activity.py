@@ -221,7 +221,10 @@ class Activity:
     def _raise(self, report: FaultReport) -> NoReturn:
         failure = report.failure
         if report.final:
-            raise ApplicationError(failure.cause, failure, type=failure.kind, non_retryable=True)
+            # Temporal would store a chained error too, and with it the cause.
+            raise ApplicationError(
+                failure.cause, failure, type=failure.kind, non_retryable=True
+            ) from None
         self._settle(self._earlier.after(report))
         delay = timedelta(seconds=report.retry_after) if report.retry_after else None
         raise ApplicationError(failure.cause, type=failure.kind, next_retry_delay=delay) from None

@@ -10,6 +10,8 @@ _PANELS = [
     ("kills", "percent_useful", "Useful model time, % (more is better)", ""),
     ("rate", "percent_of_ideal", "Share of the ideal rate, % (more is better)", ""),
     ("cost", "cpu_ms_per_episode", "CPU per episode, ms (less is better)", "CPU"),
+    ("long", "cpu_ms_per_episode", "CPU per episode, ms (less is better)", "CPU"),
+    ("resume", "resume_seconds", "Seconds to the next model call (less is better)", ""),
     ("cost", "peak_rss_gb", "Peak memory, GB (less is better)", "RSS"),
     ("busy", "percent_busy", "Slot time busy, % (more is better)", ""),
     ("scaling", "calls_per_second", "Model calls a second (more is better)", ""),

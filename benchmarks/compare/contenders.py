@@ -36,28 +36,22 @@ class WritesRollouts:
         return len({row["_ng_task_index"] for row in self.rows(folder) if row["reward"] == 1})
 
 
-@dataclass
 class Perdure(WritesRollouts):
-    flags: tuple[str, ...] = ()
-
     def start(self, family: Family, work: Work, url: str | None, **env: str) -> Process:
         return family.start(
             "run",
             *(*PERDURE, "run", "counter", "--dataset", "tasks.jsonl", "--output", "out"),
-            *("--set", f"agent.max_turns={work.calls + 1}", *self.flags),
+            *("--set", f"agent.max_turns={work.calls + 1}"),
             *(("--model-url", url) if url else ()),
             *(("--concurrency", work.in_flight) if work.in_flight else ()),
             **env,
         )
 
 
-@dataclass
 class NoOp:
-    dispatch: str
-
     def start(self, family: Family, work: Work, url: str) -> Process:
-        sizes = work.episodes, work.calls, work.in_flight
-        return family.start("run", sys.executable, "-P", _HERE / "noop.py", self.dispatch, *sizes)
+        sizes = work.episodes, work.in_flight
+        return family.start("run", sys.executable, "-P", _HERE / "noop.py", *sizes)
 
     def right(self, folder: Path) -> int:
         return len(set(re.findall(r"finished (\d+)", (folder / "run.log").read_text())))

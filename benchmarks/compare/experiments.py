@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare import measure, noop, schedule
+from benchmarks.compare import measure, schedule
 from benchmarks.compare.contenders import Gym, Inspect, NoOp, Perdure
 from benchmarks.compare.measure import Row
 from benchmarks.compare.work import Work
@@ -51,46 +51,60 @@ def value(figure: str, ours: str) -> Callable[[Rows], float]:
     return lambda rows: rows[ours][figure]
 
 
-_RUNNERS = {
-    "perdure-local": Perdure(("--set", "dispatch=local")),
-    "perdure": Perdure(),
-    "gym": Gym(),
-    "inspect": Inspect(),
-}
+_RUNNERS = {"perdure": Perdure(), "gym": Gym(), "inspect": Inspect()}
+_CPU = partial(ratio, "cpu_ms_per_episode", "perdure")
+_COST_METHOD = (
+    "CPU and rate are all-in: the whole run less a run of one episode, over every process but the "
+    "model. The window rate runs from the first call to the last answer. Memory is the largest "
+    "sum of samples taken each second."
+)
 
 
 def cost(quick: bool) -> Experiment:
     work = Work(16, 5, 0, in_flight=8) if quick else Work(512, 5, 0, in_flight=256)
-    contenders = _RUNNERS | {"noop-local": NoOp("local"), "noop": NoOp("queued")}
-    cpu = partial(ratio, "cpu_ms_per_episode")
+    contenders = _RUNNERS | {"noop": NoOp()}
     return Experiment(
         f"{work.calls} calls, no delay, {work.in_flight} in flight",
-        f"{work.episodes} episodes. CPU and rate are all-in: the whole run less a run of one "
-        "episode, over every process but the model. The window rate runs from the first call to "
-        "the last answer. Memory is the largest sum of samples taken each second. A no-op "
-        f"workflow has the {len(noop.steps(work.calls))} steps of Perdure's episode, its outcome "
-        "record included, with the model's on a second queue.",
+        f"{work.episodes} episodes. {_COST_METHOD} A no-op workflow has the six activities of "
+        "Perdure's episode, all empty, with the model's on a second queue.",
         {name: (partial(measure.cost, who), work) for name, who in contenders.items()},
         [
-            Bar(
-                "CPU, local dispatch over Inspect", "at most", 1.7, cpu("perdure-local", "inspect")
-            ),
-            Bar("CPU, default dispatch over no-op", "at most", 1.3, cpu("perdure", "noop")),
-            Bar("GB of RSS, local dispatch", "under", 0.7, value("peak_rss_gb", "perdure-local")),
-            Bar("GB of RSS, default dispatch", "under", 0.7, value("peak_rss_gb", "perdure")),
+            Bar("CPU over Inspect", "at most", 2, _CPU("inspect")),
+            Bar("GB of RSS", "under", 0.6, value("peak_rss_gb", "perdure")),
         ],
     )
 
 
-def rate(quick: bool) -> Experiment:
-    work = Work(4, 5, 0.2, in_flight=2) if quick else Work(256, 5, 1, in_flight=64)
-    over_gym = ratio("percent_of_ideal", "perdure-local", "gym")
+def long(quick: bool) -> Experiment:
+    work = Work(4, 40, 0, in_flight=2) if quick else Work(96, 40, 0, in_flight=32)
     return Experiment(
-        f"{work.delay:g} s calls, {work.in_flight} in flight",
-        f"{work.episodes} episodes of {work.calls} calls, timed from the first call to the last "
-        "answer. At the ideal rate, every episode in flight is always in a model call.",
+        f"{work.calls} calls, no delay, {work.in_flight} in flight",
+        f"{work.episodes} episodes. {_COST_METHOD}",
+        {name: (partial(measure.cost, who), work) for name, who in _RUNNERS.items()},
+        [Bar("CPU over Gym", "at most", 1.25, _CPU("gym"))],
+    )
+
+
+def rate(quick: bool) -> Experiment:
+    work = Work(4, 5, 0.2, in_flight=2) if quick else Work(128, 20, 1, in_flight=64)
+    return Experiment(
+        f"{work.calls} calls of {work.delay:g} s, {work.in_flight} in flight",
+        f"{work.episodes} episodes, timed from the first call to the last answer. At the ideal "
+        "rate, every episode in flight is always in a model call.",
         {name: (partial(measure.rate, who), work) for name, who in _RUNNERS.items()},
-        [Bar("Rate, local dispatch over Gym", "at least", 1, over_gym)],
+        [Bar("Rate over Gym", "at least", 0.95, ratio("percent_of_ideal", "perdure", "gym"))],
+    )
+
+
+def resume(quick: bool) -> Experiment:
+    work = Work(2, 20, 1, in_flight=2) if quick else Work(64, 20, 3, in_flight=64)
+    return Experiment(
+        f"A resume with {work.in_flight} in flight",
+        "Seconds from giving the command to the next model call: in a new folder, and after every "
+        f"process has been killed in the middle of {work.delay:g} s calls. Each is the median of "
+        f"{measure.RESUMES}.",
+        {"perdure": (measure.resumed, work)},
+        [Bar("Resume over a cold start", "at most", 1.3, value("resume_over_cold", "perdure"))],
     )
 
 
@@ -130,8 +144,8 @@ def kills(quick: bool) -> Experiment:
             "ideal-resume": (partial(measure.killed_ideal, resumes=True), work),
         },
         [
-            Bar("Yield over Gym", "at least", 1.5, over("gym")),
-            Bar("Yield over Inspect", "at least", 1.5, over("inspect")),
+            Bar("Yield over Gym", "at least", 2, over("gym")),
+            Bar("Yield over Inspect", "at least", 2, over("inspect")),
             # A peer that overruns an interval by a hair loses an episode, which would flatter us.
             Bar("Yield over an ideal restart", "at least", 1.5, over("ideal-restart")),
         ],
@@ -179,4 +193,6 @@ def crowd(quick: bool) -> Experiment:
     )
 
 
-EXPERIMENTS = {make.__name__: make for make in (cost, rate, busy, kills, scaling, crowd)}
+EXPERIMENTS = {
+    make.__name__: make for make in (cost, long, rate, busy, kills, resume, scaling, crowd)
+}

@@ -2,9 +2,11 @@
 
 import asyncio
 import re
+import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.compare import schedule
@@ -16,6 +18,7 @@ from benchmarks.compare.timeouts import count_timeouts
 from benchmarks.compare.work import Work
 
 Row = dict[str, float]
+RESUMES = 5
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,23 @@ def killed(contender: Contender, work: Work, folder: Path) -> Row:
                 kills += 1
         ledger = model.ledger()
     return _yield(work, contender.right(folder), ledger.model_seconds, kills) | _waste(ledger)
+
+
+def resumed(work: Work, folder: Path) -> Row:
+    colds, resumes = [], []
+    for number in range(RESUMES):
+        (here := folder / str(number)).mkdir()
+        work.write(here / "tasks.jsonl")
+        with Stub(work.calls, work.delay) as model, Family(here) as family:
+            for times in (colds, resumes):
+                began = time.monotonic()
+                Perdure().start(family, work, model.url)
+                family.until(partial(model.first_call_after, began))
+                times.append(model.first_call_after(began) - began)
+                time.sleep(1.5 * work.delay)
+                family.kill()
+    cold, resume = statistics.median(colds), statistics.median(resumes)
+    return {"cold_seconds": cold, "resume_seconds": resume, "resume_over_cold": resume / cold}
 
 
 def killed_ideal(work: Work, _: Path, *, resumes: bool) -> Row:

@@ -1,6 +1,6 @@
-"""Temporal's own price: workflows with the steps of Perdure's episode, which do nothing.
+"""Temporal's own price: workflows with the six activities of Perdure's episode, which do nothing.
 
-    python -P noop.py queued|local EPISODES CALLS IN_FLIGHT
+    python -P noop.py EPISODES IN_FLIGHT
 
 It uses Perdure's embedded server and client settings, and prints each episode that it finishes.
 """
@@ -19,11 +19,6 @@ _PAYLOAD = "x" * 250
 _TIMEOUT = timedelta(minutes=10)
 
 
-def steps(calls: int) -> list[str]:
-    turns = ["model", "tool"] * (calls - 1) + ["model"]
-    return ["seed", "open_agent", *turns, "close_agent", "verify", "close_resources", "outcome"]
-
-
 @activity.defn
 async def echo(payload: str) -> str:
     return payload
@@ -32,25 +27,19 @@ async def echo(payload: str) -> str:
 @workflow.defn
 class Nothing:
     @workflow.run
-    async def run(self, calls: int, local: bool) -> None:
-        for step in steps(calls):
-            if step == "model":
-                await workflow.execute_activity(
-                    echo, _PAYLOAD, task_queue="model", start_to_close_timeout=_TIMEOUT
-                )
-            else:
-                execute = workflow.execute_local_activity if local else workflow.execute_activity
-                await execute(echo, _PAYLOAD, start_to_close_timeout=_TIMEOUT)
+    async def run(self) -> None:
+        for queue in ("episodes", "episodes", "model", "episodes", "episodes", "episodes"):
+            await workflow.execute_activity(
+                echo, _PAYLOAD, task_queue=queue, start_to_close_timeout=_TIMEOUT
+            )
 
 
-async def main(local: bool, episodes: int, calls: int, in_flight: int) -> None:
+async def main(episodes: int, in_flight: int) -> None:
     waiting = iter(range(episodes))
 
     async def play() -> None:
         for n in waiting:
-            await client.execute_workflow(
-                Nothing.run, args=[calls, local], id=str(n), task_queue="episodes"
-            )
+            await client.execute_workflow(Nothing.run, id=str(n), task_queue="episodes")
             print("finished", n)
 
     async with (
@@ -69,4 +58,4 @@ async def main(local: bool, episodes: int, calls: int, in_flight: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1] == "local", *map(int, sys.argv[2:])))
+    asyncio.run(main(*map(int, sys.argv[1:])))

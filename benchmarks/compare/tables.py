@@ -5,12 +5,10 @@ from typing import Any
 
 _NAMES = {
     "perdure": "Perdure",
-    "perdure-local": "Perdure, local dispatch",
     "gym": "NeMo Gym",
     "inspect": "Inspect",
     "inspect-checkpoint": "Inspect, checkpoint each turn",
     "noop": "No-op workflow",
-    "noop-local": "No-op workflow, local",
     "ideal-restart": "Ideal restart from zero",
     "ideal-resume": "Perfect runner",
     "workers": "Perdure, model workers: {}",

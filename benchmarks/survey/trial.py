@@ -67,7 +67,6 @@ async def _play(found: Shipped, server: Server, client: perdure.Client) -> Findi
         "environment": {"url": server.url},
         "agent": {"max_turns": 3},
         "limits": {"seed": 30, "tool": 30, "verify": 30, "cleanup": 20},
-        "dispatch": "local",
         "limit": _ROWS,
     }
     if group := found.settings.get("num_rollouts_per_prompt"):

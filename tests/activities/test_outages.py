@@ -1,12 +1,13 @@
 """A model that is busy, silent or gone uses up no tries."""
 
 import asyncio
-from dataclasses import replace
+from datetime import timedelta
 
 import pytest
-from perdure.workflows.policies import POLICIES
+from temporalio.common import RetryPolicy
 
 from perdure.client.status import explained, in_flight, waits_for
+from perdure.workflows import scheduler
 from tests.support.history import eventually
 from tests.support.model import ScriptedModel, error, follows_the_prompt, says, stall_after
 from tests.support.processes import lines, until, write_rows
@@ -47,9 +48,7 @@ async def test_a_busy_server_fails_nothing_and_the_wait_is_visible(client, tempo
 
 @pytest.mark.parametrize("paused", [lambda: error(503, "paused"), lambda: says("half", "abort")])
 async def test_a_lone_episode_waits_out_a_weight_update(client, model, monkeypatch, paused):
-    monkeypatch.setitem(
-        POLICIES, "model", replace(POLICIES["model"], first_wait=0.01, longest_wait=0.01)
-    )
+    monkeypatch.setattr(scheduler, "_MODEL_BACK_OFF", RetryPolicy(timedelta(seconds=0.01), 1))
     model.script = lambda r: follows_the_prompt(r) if len(model.requests) > TRIES + 1 else paused()
     outcome = await client.episode("counter", task(1))
 
@@ -78,7 +77,7 @@ async def test_a_dead_server_stops_the_worker_polling(client, temporal, model):
 
 
 async def test_time_outs_on_a_server_that_answers_nobody_spend_no_tries(client, model, monkeypatch):
-    monkeypatch.setitem(POLICIES, "model", replace(POLICIES["model"], longest_wait=0.5))
+    monkeypatch.setattr(scheduler, "_MODEL_BACK_OFF", RetryPolicy(timedelta(seconds=0.5), 1))
     model.script = stall_after(0)
     run = await client.run({"environment": "counter", "limits": {"model": 1}}, tasks(2, 0))
     await eventually(lambda: most_attempts(model) > TRIES)

@@ -1,8 +1,6 @@
 import pytest
-from perdure.workflows.policies import POLICIES
 
-from benchmarks.compare import noop
-from benchmarks.compare.experiments import cost, scaling
+from benchmarks.compare.experiments import cost, long, scaling
 
 pytestmark = pytest.mark.slow
 
@@ -13,17 +11,13 @@ def verdicts(experiment, rows):
 
 def test_a_bar_is_met_missed_or_left_open_when_its_contender_did_not_run():
     rows = {
-        "perdure-local": {"cpu_ms_per_episode": 150, "peak_rss_gb": 0.7},
         "inspect": {"cpu_ms_per_episode": 100},
-        "perdure": {"cpu_ms_per_episode": 400, "peak_rss_gb": 0.5},
+        "perdure": {"cpu_ms_per_episode": 150, "peak_rss_gb": 0.7},
     }
-    assert verdicts(cost(False), rows) == [(1.5, True), (None, None), (0.7, False), (0.5, True)]
+    assert verdicts(cost(False), rows) == [(1.5, True), (0.7, False)]
+    assert verdicts(long(False), rows) == [(None, None)]
 
 
 def test_linear_is_the_rate_of_one_worker_times_their_number():
     rows = {f"workers-{n}": {"calls_per_second": rate} for n, rate in [(1, 5), (2, 9.5), (4, 16)]}
     assert verdicts(scaling(False), rows) == [(95, True), (80, False)]
-
-
-def test_the_no_op_workflow_has_each_of_an_episodes_steps():
-    assert set(noop.steps(calls=5)) == set(POLICIES) - {"activate"}

@@ -262,7 +262,7 @@ async def test_temporal_holds_no_text_and_the_row_holds_the_cause(client, tempor
 
     told = await told_to_temporal(temporal, run.id)
     assert MARK.encode() not in told
-    assert b"1 thought, 1 message, 2 tool calls" in told and b"get_counter_value" in told
+    assert b"turn 1" in told and b"close_resources" in told
     assert MARK in outcome.row["perdure"]["left_open"][0]
     assert (outcome.step == breaks and MARK in outcome.cause) if breaks else outcome.reward == 1
     records = await client._runtime.journal.records(EpisodeId(run.id, 0, 0))

@@ -88,7 +88,7 @@ async def test_a_one_call_recipe_takes_each_step_once(client, temporal, model, g
     outcome = await client.episode(recipe, gym_task(1))
 
     steps = [label.split()[0] for label in await labels(temporal, outcome.episode_id)]
-    assert " ".join(steps) == "seed open_agent model close_agent verify close_resources outcome"
+    assert " ".join(steps) == "seed open_agent model close_agent verify close_resources"
     assert [item["type"] for item in gym.sent("verify")[0][1]["response"]["output"]] == [
         "function_call"
     ]

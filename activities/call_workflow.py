@@ -35,13 +35,25 @@ class CallWorkflows:
             if (await self.journal.gate(id.run)).closed:
                 await asyncio.sleep(0.5)
             else:
-                await self._make(call, number)
+                await self._make_or_see_it_made(call, number)
         return call.last
 
     async def abandon(self, id: EpisodeId, number: int) -> None:
         with suppress(RPCError):
             handle = self.temporal.get_workflow_handle(call_id(id, number))
             await handle.cancel(rpc_timeout=timedelta(seconds=5))
+
+    async def _make_or_see_it_made(self, call: EpisodeState, number: int) -> None:
+        """A reply that is recorded in this process need not wait for its workflow to close."""
+        recorded = asyncio.create_task(self.journal.next_record(call).wait())
+        made = asyncio.create_task(self._make(call, number))
+        try:
+            await asyncio.wait([recorded, made], return_when=asyncio.FIRST_COMPLETED)
+            if made.done():
+                made.result()
+        finally:
+            recorded.cancel()
+            made.cancel()
 
     async def _make(self, call: EpisodeState, number: int) -> None:
         plan = await self.journal.plan(call.id.run, 0)

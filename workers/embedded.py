@@ -29,8 +29,6 @@ _SETTINGS = {
     "history.transferProcessorMaxPollRPS": 1000,
     "system.enableActivityEagerExecution": True,
     "matching.enableFairness": True,
-    # Local steps that follow one another share a workflow task.
-    "history.workflowTaskHeartbeatTimeout": "3h",
     # A dispatcher keeps a long poll open for each episode in flight.
     "frontend.namespaceCount": 200_000,
     "matching.numTaskqueueReadPartitions": 1,

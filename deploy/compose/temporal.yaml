@@ -8,8 +8,6 @@ system.enableActivityEagerExecution: [{value: true}]
 history.transferProcessorMaxPollRPS: [{value: 1000}]
 # A dispatcher keeps a long poll open for each episode in flight.
 frontend.namespaceCount: [{value: 200000}]
-# Local steps that follow one another share a workflow task.
-history.workflowTaskHeartbeatTimeout: [{value: 3h}]
 
 # Only for a server on one machine. A larger one spreads a queue over several partitions.
 matching.numTaskqueueReadPartitions: [{value: 1}]

@@ -94,6 +94,13 @@ def holds_a_credential(text: str) -> bool:
 
 def known() -> list[tuple[str, str, int]]:
     """List each spelling of each key, with its variable and its number, longest first."""
+    # Each step asks, and decoding all the variables would be a tenth of its cost.
+    undecoded = getattr(os.environ, "_data", os.environ)
+    return _known(tuple(undecoded.items()), tuple(_named.items()))
+
+
+@lru_cache(maxsize=1)
+def _known(*_cache_key: object) -> list[tuple[str, str, int]]:
     values = (
         (name, value.strip())
         for name, value in dict(os.environ).items()

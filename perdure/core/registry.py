@@ -8,6 +8,7 @@ only shipped code, installed entry points and what its operator gave to `--impor
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -146,6 +147,7 @@ def import_plugins(source: str) -> None:
         seam.load(f"{source}:{name}")
 
 
+@cache
 def _resolve(target: str) -> type[Any]:
     cls: type[Any] = resolve_name(f"perdure.{target}")
     return cls

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic import JsonValue
+from pydantic_core import to_json
 
 from perdure.core import plugins
 from perdure.core.connections import Connections
@@ -114,7 +115,7 @@ class PythonBackend(EnvironmentBackend):
                 )
 
     def _restore(self, session: Session) -> Environment:
-        environment = from_json(self._kind, json.dumps(session.state or self.options.fields))
+        environment = from_json(self._kind, to_json(session.state or self.options.fields))
         object.__setattr__(environment, "_episode_id", str(session.episode))
         return environment
 

@@ -9,7 +9,7 @@ _DATA = (bool, int, float, str, bytes, list, tuple, set, dict)
 _TYPE_IT = "Give each field the exact type of what it holds, such as dict[int, tuple[int, int]]."
 
 
-def from_json(kind: type[Environment], text: str) -> Environment:
+def from_json(kind: type[Environment], text: str | bytes) -> Environment:
     return kind.model_validate_json(text, by_name=True)
 
 

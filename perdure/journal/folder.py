@@ -1,5 +1,7 @@
 """The journal in a folder: a file for each object, synced and then linked into place."""
 
+# ruff: noqa: PTH108, PTH120, PTH123 (pathlib would double the cost of each step's record)
+
 import asyncio
 import os
 import secrets
@@ -23,7 +25,7 @@ class FolderStore:
     async def get(self, key: str) -> bytes | None:
         """Read on the event loop: a thread costs ten times the read, which mostly misses."""
         try:
-            with open(f"{self._root}/{key}", "rb", buffering=0) as file:  # noqa: ASYNC230, PTH123
+            with open(f"{self._root}/{key}", "rb", buffering=0) as file:  # noqa: ASYNC230
                 data = file.read()
         except FileNotFoundError:
             return None
@@ -46,21 +48,30 @@ class FolderStore:
 
 
 def _create(root: Path, key: str, data: bytes) -> bool:
-    path = root / key
-    _make_folder(path.parent, root)
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    """This uses plain system calls, and few. Each gives up the interpreter's lock."""
+    path = f"{root}/{key}"
+    folder = os.path.dirname(path)
+    draft, new = f"{folder}/.{secrets.token_hex(8)}.draft", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        descriptor = os.open(draft, new, 0o666)
+    except FileNotFoundError:
+        _make_folder(Path(folder), root)
+        descriptor = os.open(draft, new, 0o666)
+    try:
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
         # Unlike a rename, a link fails when the name is taken: the first writer wins.
         os.link(draft, path)
     except FileExistsError:
         return False
     finally:
-        draft.unlink(missing_ok=True)
-    _sync(path.parent)
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+    _sync(folder)
     return True
 
 
@@ -73,7 +84,7 @@ def _make_folder(folder: Path, root: Path) -> None:
         _sync(folder.parent)
 
 
-def _sync(folder: Path) -> None:
+def _sync(folder: Path | str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

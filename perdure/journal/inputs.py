@@ -3,14 +3,14 @@
 from perdure.core.types import Json
 from perdure.journal.plan import Plan, Row
 from perdure.recipe.padding import unpadded
-from perdure.recipe.rows import PARAMS, params_of
+from perdure.recipe.rows import PARAMS, without_nulls
 from perdure.recipe.sampling import sampling
 
 
 def input_row(plan: Plan, row: Row, repeat: int) -> Json:
     """Give the episode's line of rollouts_materialized_inputs.jsonl."""
     given = unpadded(row.fields.get(PARAMS) or {})
-    resolved = given | sampling(plan.recipe.model, params_of(row.fields))
+    resolved = given | sampling(plan.recipe.model, without_nulls(given))
     return row.fields | {PARAMS: resolved} | indices(plan, row, repeat)
 
 

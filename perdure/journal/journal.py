@@ -3,10 +3,12 @@
 docs/architecture.md lists the keys.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache, TTLCache
 
@@ -58,6 +60,7 @@ class Journal:
         self._fresh: TTLCache[str, Plan] = TTLCache(4096, ttl=1)
         self._paused: TTLCache[str, RunState] = TTLCache(4096, ttl=600)
         self._gates = LRUCache[str, tuple[int, Gate]](4096)
+        self._awaited = WeakValueDictionary[str, asyncio.Event]()
 
     async def plan(self, run: str, revision: int | None = None) -> Plan:
         """Give the newest plan. One cached in the last second will do if it has `revision`."""
@@ -144,8 +147,15 @@ class Journal:
         sealed = seal(record)
         key = _key(folder_of(episode.id, episode.call), episode.position)
         if await self.store.create(key, sealed.data):
+            if awaited := self._awaited.get(key):
+                awaited.set()
             return self._keep(episode.after(record, sealed.digest, len(sealed.data)))
         return await self.episode(episode.id, episode.call)
+
+    def next_record(self, episode: EpisodeState) -> asyncio.Event:
+        """Give an event that is set if this very process writes the episode's next record."""
+        key = _key(folder_of(episode.id, episode.call), episode.position)
+        return self._awaited.setdefault(key, asyncio.Event())
 
     def check_position(self, episode: EpisodeState, position: int, digest: str) -> None:
         """Check `episode` against what Temporal was told of it."""

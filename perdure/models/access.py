@@ -2,7 +2,7 @@
 
 import os
 
-import httpx
+from multidict import CIMultiDict
 
 from perdure.core.errors import BadInput
 from perdure.models.api import api_of
@@ -10,9 +10,9 @@ from perdure.recipe.schema import ModelSpec
 from perdure.recipe.variables import filled, variable
 
 
-def headers_for(model: ModelSpec, *, azure: bool) -> httpx.Headers:
+def headers_for(model: ModelSpec, *, azure: bool) -> CIMultiDict[str]:
     """Give the headers. Raise BadInput if a variable is unset, or holds what no header can."""
-    headers = httpx.Headers({"Content-Type": "application/json"})
+    headers = CIMultiDict({"Content-Type": "application/json"})
     api = api_of(model)
     if model.key_variable:
         key = variable(model.key_variable, "model.key_variable")

@@ -4,34 +4,14 @@ import json
 import re
 from collections.abc import AsyncIterator
 
-import httpx
+from aiohttp import ClientResponseError
 
-from perdure.core.errors import FaultKind, Permanent, Transient
+from perdure.core.errors import FaultKind, Transient
 from perdure.core.plugins import plugin_fault, returned
-from perdure.core.text import one_line, parse_json, redact, well_formed
+from perdure.core.text import one_line, parse_json, redact
 from perdure.core.types import Json
 from perdure.models.answer import Answer
 from perdure.models.api import ModelApi
-
-MAX_REPLY = 64 * 1024 * 1024
-MAX_STREAM = 4 * MAX_REPLY
-
-
-def is_stream(response: httpx.Response) -> bool:
-    return response.is_success and "text/event-stream" in response.headers.get("content-type", "")
-
-
-async def read_body(response: httpx.Response, api: ModelApi | None) -> str:
-    if not (api and is_stream(response)):
-        chunks = [chunk async for chunk in _up_to(MAX_REPLY, response)]
-        return b"".join(chunks).decode("utf-8-sig", "replace")
-    try:
-        body = await api.assemble(events(_up_to(MAX_STREAM, response)))
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{response.url} sent a stream that cannot be read ({error_name(error)})."
-        raise Transient(FaultKind.MODEL_BAD_REPLY, cause) from None
-    # A character may have been split between two events.
-    return well_formed(json.dumps(body, ensure_ascii=False))
 
 
 async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
@@ -45,16 +25,6 @@ async def events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Json]:
                 field, _, data = line.decode(errors="replace").partition(":")
                 if field == "data" and data.strip() not in ("", "[DONE]"):
                     yield json.loads(data)
-
-
-async def _up_to(most: int, response: httpx.Response) -> AsyncIterator[bytes]:
-    size = 0
-    async for chunk in response.aiter_bytes():
-        if (size := size + len(chunk)) > most:
-            raise Permanent(
-                FaultKind.MODEL_BAD_REPLY, f"{response.url} sent over {most >> 20} MiB, the limit."
-            )
-        yield chunk
 
 
 def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
@@ -77,4 +47,6 @@ def decoded(api: ModelApi, url: str, text: str, label: str) -> Answer:
 
 
 def error_name(error: Exception) -> str:
-    return one_line(re.sub(" ssl:(<.*?>|\\w+)", "", f"{type(error).__name__}: {error}"), 200)
+    # This kind of error ends with a URL, which may be a proxy's and hold its password.
+    said = f"{error.status} {error.message}" if isinstance(error, ClientResponseError) else error
+    return one_line(re.sub(" ssl:(<.*?>|\\w+)", "", f"{type(error).__name__}: {said}"), 200)

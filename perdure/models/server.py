@@ -7,21 +7,20 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 
-import httpx
 from cachetools import LRUCache
-from httpx_aiohttp import HttpxAiohttpClient
 
 from perdure.core.errors import BadInput, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.log import log
 from perdure.core.text import one_line, parse_json, redact
 from perdure.core.types import Json
-from perdure.core.urls import possible_bases, proxy_for
+from perdure.core.urls import possible_bases
 from perdure.models.access import headers_for, unset_variable
 from perdure.models.answer import Answer
 from perdure.models.api import ModelApi
 from perdure.models.dialect import Dialect, fitted, output_limit
 from perdure.models.finish import CUT_OFF, OVERFLOW, PutOff
-from perdure.models.receiving import decoded, error_name, is_stream, read_body
+from perdure.models.receiving import decoded, error_name
+from perdure.models.transport import NETWORK_ERRORS, HttpReply, HttpTransport, Transport
 from perdure.recipe.schema import ModelSpec
 
 _CUT = (408, 504, 524)
@@ -35,11 +34,10 @@ _QUIET = 10
 _PATIENCE = 15 * 60
 GIVE_UP = 20.0
 """A server's calls go to other workers once it has answered no probe for this many seconds."""
-_NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError)
 
 
 class ModelServer:
-    def __init__(self, url: str, http: httpx.AsyncClient | None = None) -> None:
+    def __init__(self, url: str, transport: Transport | None = None) -> None:
         self.url = url
         self.models: list[str] = []
         self.up = asyncio.Event()
@@ -52,13 +50,7 @@ class ModelServer:
         self.calls: set[asyncio.Timeout] = set()
         self._give_up, self._quiet_since = GIVE_UP, -math.inf
         self.use(ModelSpec())
-        self._http = http or HttpxAiohttpClient(
-            proxy=proxy_for(url),
-            trust_env=False,
-            verify=httpx.create_ssl_context(),
-            timeout=httpx.Timeout(None, connect=10),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-        )
+        self._transport = transport or HttpTransport(url)
 
     def use(self, model: ModelSpec) -> None:
         """Use this model's key for later probes. Raise BadInput if this process lacks it."""
@@ -66,7 +58,7 @@ class ModelServer:
         self._model = model
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._transport.aclose()
 
     async def check(self) -> None:
         """Raise Unavailable if the server is down. Callers at the same moment share one probe."""
@@ -138,8 +130,8 @@ class ModelServer:
     async def ask(self, route: str, body: Json | None = None) -> Json:
         """Send a request that is not a model call. Give {} unless the reply is a JSON object."""
         try:
-            text = (await self._send(route, body, self._model))[1]
-        except _NETWORK_ERRORS as error:
+            text = (await self._send(route, body, self._model)).text
+        except NETWORK_ERRORS as error:
             raise Transient(
                 FaultKind.MODEL_ERROR, f"{self.url} does not answer: {error_name(error)}"
             ) from None
@@ -158,23 +150,23 @@ class ModelServer:
         url, began = f"{self._base(api)}/{api.path}", time.monotonic()
         self._waiting.setdefault(call[0], began)
         try:
-            response, text = await self._call(api, body, model)
-        except _NETWORK_ERRORS as error:
+            reply = await self._call(api, body, model)
+        except NETWORK_ERRORS as error:
             await self.check()
             dialect.stream |= time.monotonic() - began > _IDLE
             raise Transient(
                 FaultKind.MODEL_ERROR, f"{url} dropped the call: {error_name(error)}"
             ) from None
-        if (status := response.status_code) < 500:
+        if (status := reply.status) < 500:
             self._waiting.clear()
             self._quiet_since = time.monotonic()
         dialect.stream |= status in _CUT or (status >= 500 and time.monotonic() - began > _IDLE)
         try:
-            if not response.is_success:
+            if status >= 300:
                 if status == 401 and (unset := unset_variable(model)):
                     url += f", which got no key as {unset} is not set,"
-                raise api.classify(url, status, text, response.headers.get("retry-after"))
-            return decoded(api, url, text, str(call[1]))._replace(streamed=is_stream(response))
+                raise api.classify(url, status, reply.text, reply.retry_after)
+            return decoded(api, url, reply.text, str(call[1]))._replace(streamed=reply.streamed)
         except Transient as fault:
             await self.check()
             if isinstance(fault, PutOff) and self._put_off_for(call) < _LONGEST_PAUSE:
@@ -191,9 +183,7 @@ class ModelServer:
     def _put_off_for(self, call: Hashable) -> float:
         return time.monotonic() - self._put_off.setdefault(call, time.monotonic())
 
-    async def _call(
-        self, api: ModelApi, body: Json, model: ModelSpec
-    ) -> tuple[httpx.Response, str]:
+    async def _call(self, api: ModelApi, body: Json, model: ModelSpec) -> HttpReply:
         async with asyncio.timeout(None) as call:
             if not self.calls:
                 self._quiet_since = time.monotonic()
@@ -217,33 +207,28 @@ class ModelServer:
         model: ModelSpec,
         api: ModelApi | None = None,
         base: str = "",
-    ) -> tuple[httpx.Response, str]:
+    ) -> HttpReply:
         url = f"{base or self._bases[0]}/{route}{self._query}"
         content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
-        method = "GET" if body is None else "POST"
         headers = headers_for(model, azure=bool(self._query))
-        async with self._http.stream(method, url, content=content, headers=headers) as response:
-            text = await read_body(response, api)
-        # The two refer to each other, which would keep each request's images until a collection.
-        response.stream = httpx.ByteStream(b"")
-        return response, text
+        return await self._transport.send(url, content, headers, api)
 
     async def _trouble(self) -> str | None:
         """Say why the server is down, if it is. Any reply but 502, 503 or 504 shows it is up."""
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 for base in self._bases:
-                    response, text = await self._send("models", None, self._model, base=base)
-                    if response.status_code in (502, 503, 504):
-                        said = one_line(redact(text), 200)
-                        return f"is not ready ({response.status_code}: {said})"
+                    reply = await self._send("models", None, self._model, base=base)
+                    if reply.status in (502, 503, 504):
+                        said = one_line(redact(reply.text), 200)
+                        return f"is not ready ({reply.status}: {said})"
                     with suppress(ValueError, KeyError, TypeError):
-                        self.models = [str(model["id"]) for model in parse_json(text)["data"]]
+                        self.models = [str(model["id"]) for model in parse_json(reply.text)["data"]]
                         self._bases = [base]
                         break
         except TimeoutError:
             return f"does not answer within {_PROBE_SECONDS} s"
-        except (*_NETWORK_ERRORS, BadInput) as error:
+        except (*NETWORK_ERRORS, BadInput) as error:
             return f"does not answer ({error_name(error)})"
         return None
 

@@ -38,12 +38,15 @@ def flat_row(row: Any, *, needs_prompt: bool) -> Json:
 
 def params_of(row: Json) -> Json:
     """Give the request fields that the row sets. A null counts as unset."""
-    params = unpadded(row.get(PARAMS) or {})
+    return without_nulls(unpadded(row.get(PARAMS) or {}))
+
+
+def without_nulls(params: Json) -> Json:
     return {key: value for key, value in params.items() if value is not None}
 
 
 def prompt_of(row: Json) -> list[Json]:
-    given = params_of(row).get("input") or []
+    given = unpadded({"input": (row.get(PARAMS) or {}).get("input")})["input"] or []
     return [user_message(given)] if isinstance(given, str) else given
 
 

@@ -108,7 +108,7 @@ class Recipe(Section):
     agent: AgentSpec = Field(AgentSpec(), validate_default=True)
     model: ModelSpec = ModelSpec()
     limits: Limits = Limits()
-    heartbeat: Annotated[Duration | None, MAY_CHANGE] = None
+    heartbeat: Annotated[Annotated[Duration, Field(ge=0.25)] | None, MAY_CHANGE] = None
     repeats: Annotated[Count, Field(le=100_000), MAY_CHANGE] = 1
     limit: Annotated[Count | None, MAY_CHANGE] = None
     concurrency: Annotated[Count, Field(le=100_000), MAY_CHANGE] = 128

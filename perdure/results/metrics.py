@@ -142,8 +142,9 @@ def _figures(
     ]
     overall = _described(measured)
     key_metrics = {key: value for key, value in overall.items() if key.startswith("mean/")}
+    across = _columns(by_repeat)
     for key in key_metrics:
-        spread = describe([repeat[key] for repeat in by_repeat if key in repeat])
+        spread = describe(across[key])
         overall |= {f"{name}_across_repeats/{key}": value for name, value in spread.items()}
     scored, with_failures = _estimates(results)
     headline = _named("reward", scored)
@@ -221,9 +222,20 @@ def total_of(results: Iterable[Result], field: str) -> int:
 
 
 def _described(results: Sequence[Result]) -> Json:
-    fields = dict.fromkeys([*_ALWAYS, *(field for result in results for field in result.numbers)])
+    columns = _columns(result.numbers for result in results)
+    columns["reward"] = column_of(results, "reward")
     return {
         f"{name}/{field}": value
-        for field in fields
-        for name, value in describe(column_of(results, field)).items()
+        for field in dict.fromkeys([*_ALWAYS, *columns])
+        for name, value in describe(columns[field]).items()
     }
+
+
+def _columns(rows: Iterable[Mapping[str, float | None]]) -> dict[str, list[float]]:
+    """Give each key's values in one pass, since every task may have keys of its own."""
+    columns = defaultdict[str, list[float]](list)
+    for row in rows:
+        for key, value in row.items():
+            if value is not None:
+                columns[key].append(value)
+    return columns

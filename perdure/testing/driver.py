@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
-import httpx
-
 from perdure.activities.attempt import FIRST, Attempt
 from perdure.activities.limits import budget
 from perdure.activities.model import ModelClient
@@ -56,10 +54,9 @@ async def play_async(
         run = secrets.token_hex(6)
         await store_plan(journal, first_plan(run, draft, queues.private(run, "test")), draft, None)
     script = ScriptedTransport(() if isinstance(model, str) else model)
-    if isinstance(model, str):
-        server = ModelServer(model)
-    else:
-        server = ModelServer("http://scripted/v1", httpx.AsyncClient(transport=script))
+    server = (
+        ModelServer(model) if isinstance(model, str) else ModelServer("http://scripted/v1", script)
+    )
     async with AsyncExitStack() as stack:
         for each in (server, connections := Connections()):
             await stack.enter_async_context(aclosing(each))

@@ -1,14 +1,14 @@
 """A model that gives the replies that a test has written for it."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any, TypeAlias
 
-import httpx
-
 from perdure.core.errors import FaultKind, Permanent
 from perdure.core.types import Json
+from perdure.models.api import ModelApi
+from perdure.models.transport import HttpReply
 
 Script: TypeAlias = Iterable[Json] | Callable[[Json], Json]
 """The replies in their order, or a function from the body of each request to its reply."""
@@ -32,24 +32,29 @@ def _completion(message: Json, finish_reason: str) -> Json:
     return {"model": "scripted", "choices": [choice]}
 
 
-class ScriptedTransport(httpx.AsyncBaseTransport):
+class ScriptedTransport:
     def __init__(self, script: Script) -> None:
         replies = iter(() if callable(script) else script)
         self._reply_to = script if callable(script) else lambda _: next(replies, None)
         self.error: Exception | None = None
         """The script raised this, or it ran out. That is the test's failure, not the episode's."""
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        if request.method == "GET":
-            return httpx.Response(200, json={"data": [{"id": "scripted"}]})
+    async def aclose(self) -> None:
+        """Nothing is open."""
+
+    async def send(
+        self, url: str, content: bytes | None, headers: Mapping[str, str], api: ModelApi | None
+    ) -> HttpReply:
+        if content is None:
+            return HttpReply(200, json.dumps({"data": [{"id": "scripted"}]}))
         try:
-            reply = self._reply_to(json.loads(request.content))
+            reply = self._reply_to(json.loads(content))
             if not isinstance(reply, dict):
                 raise AssertionError(
                     f"The model was called, and its script gave {reply!r}. "
                     "Add a reply, such as perdure.testing.says('Done.')."
                 )
-            return httpx.Response(200, json=reply)
+            return HttpReply(200, json.dumps(reply))
         except Exception as error:
             self.error = error
             raise Permanent(FaultKind.MODEL_ERROR, "The test's script has failed.") from None

@@ -1,10 +1,12 @@
 """Requests that are mended for their server: the output limit, the key, the URL and the proxy."""
 
+import asyncio
+import base64
 from contextlib import aclosing
 
 import pytest
 
-from perdure.core.errors import BadInput, Permanent
+from perdure.core.errors import BadInput, Permanent, Unavailable
 from perdure.core.urls import check_model_url, proxy_for
 from perdure.models.server import ModelServer
 from perdure.recipe.schema import ModelSpec
@@ -167,3 +169,24 @@ def test_no_proxy_takes_names_and_ranges_and_plain_loopback_is_direct(monkeypatc
     monkeypatch.setenv("no_proxy", ".inside.test, 10.0.0.0/8,fd00::/8")
 
     assert proxy_for(f"http://{host}:8000/v1") == ("http://proxy.test:3128" if proxied else None)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_proxy_gets_its_password_and_no_message_shows_it(monkeypatch, scheme):
+    heard = []
+
+    async def refuse(reader, writer):
+        heard.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
+        port = proxy.sockets[0].getsockname()[1]
+        monkeypatch.setenv(f"{scheme}_proxy", f"http://ann:sesame@127.0.0.1:{port}")
+        monkeypatch.setenv("no_proxy", "")
+        async with aclosing(ModelServer(f"{scheme}://model.test/v1")) as server:
+            with pytest.raises(Unavailable, match="503") as down:
+                await server.check()
+
+    assert b"Proxy-Authorization: Basic " + base64.b64encode(b"ann:sesame") in heard[0]
+    assert "sesame" not in str(down.value)

@@ -159,3 +159,15 @@ def test_with_no_score_there_is_no_mean_rather_than_zero():
 
     assert summary(state)["mean_reward"] is None
     assert aggregate_metrics(state)[0]["key_metrics"] == {}
+
+
+def test_a_verdict_key_is_averaged_over_the_episodes_that_have_it():
+    own = [{"reward": 1, "numbers": {"shared": n, f"test_{n}": 10 * n}} for n in range(3)]
+    state = state_of(own[:2], own[2:])
+
+    [entry] = aggregate_metrics(state)
+
+    figures = entry["agent_metrics"]
+    assert [figures[f"mean/{key}"] for key in ("shared", "test_0", "test_2")] == [1, 0, 20]
+    assert figures["mean_across_repeats/mean/test_1"] == 10
+    assert "mean/test_2" not in entry["group_level_metrics"][0]

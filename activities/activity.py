@@ -121,15 +121,18 @@ class Activity:
     async def _claim(self, plan: Plan) -> EpisodeState:
         """Read the episode, and see that no other attempt can go on with it."""
         given, journal, episode = self.given, self.services.journal, await self._episode()
+        info, replaces = activity.info(), self._earlier.lost or self._earlier.unheard
         try:
             journal.check_position(episode, given.position, given.digest)
+            # Temporal has not been told how far a lost attempt had carried on.
+            if replaces and given.call is None and given.name in ("model", "tool"):
+                await journal.check_no_gap(episode)
         except MissingRecord as missing:
             # An episode that is being closed must end, even if the record is gone for good.
             if plan.queues.private or given.failure or self._earlier.count >= MAX_MISSES:
                 raise
             cure = "If its journal is a copy, give it the run's own."
             raise BadInput(f"{cure} If not: {missing}") from None
-        info, replaces = activity.info(), self._earlier.lost or self._earlier.unheard
         self.fence_height = await Fence(journal, episode).height()
         # An attempt can sit in a frozen worker's open poll, and so begin after its successor.
         late = time.time() - info.started_time.timestamp() > _half(info.heartbeat_timeout)

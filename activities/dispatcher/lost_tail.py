@@ -9,7 +9,6 @@ from perdure.journal.journal import Journal
 from perdure.journal.lifecycle import next_step
 from perdure.journal.plan import Plan
 
-_LOOK_AHEAD = 64
 _NEED_NO_STATE = ("seed", "close_resources", "outcome")
 
 
@@ -17,10 +16,7 @@ async def go_on_from_records(journal: Journal, plan: Plan, episode: EpisodeState
     """The episode, ready for a new workflow. Raises DamagedJournal if it cannot go on."""
     id, position = episode.id, episode.position
     folder = f"{id.run}/episodes/{id.task}.{id.repeat}"
-    # Going on would write where a record from the middle has to be put back.
-    for later in range(position + 1, position + _LOOK_AHEAD):
-        if await journal.has_record(id, later):
-            journal.check_position(episode, later, "")
+    await journal.check_no_gap(episode)
     log.warning("the journal has lost this episode's last records; going on", episode=id)
     if (due := next_step(episode)) is None or due in _NEED_NO_STATE:
         return episode

@@ -28,6 +28,7 @@ T = TypeVar("T")
 DELETED = ".deleted"
 CACHE_BYTES = 512 * 1024 * 1024
 _OVERHEAD = 32 * 1024
+_LOOK_AHEAD = 16
 
 
 class UnknownRun(BadInput):
@@ -163,6 +164,13 @@ class Journal:
             raise self._missing(episode, episode.position)
         if episode.position == position and episode.digest != digest:
             raise self._missing(episode, position - 1)
+
+    async def check_no_gap(self, episode: EpisodeState) -> None:
+        """Raise if a record is missing from the middle, where going on would write another."""
+        for later in range(episode.position + 1, episode.position + _LOOK_AHEAD):
+            if await self.has_record(episode.id, later):
+                # Another worker may have written both since the episode was read.
+                return self.check_position(await self.episode(episode.id), later, "")
 
     async def run(self, run: str) -> RunState:
         return await self.refresh(RunState(await self.plan(run)))

@@ -137,10 +137,13 @@ def test_failed_seeds_are_neither_zeros_nor_hidden(shell, model):
 def test_status_names_stuck_episodes_and_cancel_closes_the_run(shell, model):
     rows = [task(666 if n % 3 == 1 else 1, label=n) for n in range(9)]
     own_environment(shell, rows)
-    running = shell.start(*run_command(model, recipe="recipe.yaml"))
+    running = shell.start(*run_command(model, "--set", "heartbeat=1", recipe="recipe.yaml"))
     until(lambda: len(rollouts(shell)) == 6)
 
-    status = until(lambda: (s := shell.status()) and len(s["in_flight"]) == 3 and s)
+    # The tool runs inside the model's activity, whose next heartbeat says so.
+    status = until(
+        lambda: (s := shell.status()) and [e["step"] for e in s["in_flight"]] == ["tool"] * 3 and s
+    )
     stuck = {(e["episode_id"], e["step"]) for e in status["in_flight"]}
     assert stuck == {(f"{status['run']}.{n}.0", "tool") for n in (1, 4, 7)}
     assert all(episode["age"] > 0 for episode in status["in_flight"])

@@ -110,16 +110,21 @@ async def test_a_finished_episode_whose_last_records_are_lost_goes_on_from_the_r
     assert (outcome.reward, len(model.requests), gym.live) == (1, 6 - kept_calls, set())
 
 
-def test_an_episode_in_flight_whose_last_records_are_lost_goes_on_from_the_rest(alone, model):
+@pytest.mark.parametrize(("keep", "temporal_knew_more"), [(1, True), (4, False)])
+def test_an_episode_in_flight_whose_last_records_are_lost_goes_on_from_the_rest(
+    alone, model, keep, temporal_knew_more
+):
     write_rows(alone.folder / "tasks.jsonl", tasks(1))
     model.script = stall_after(2)
     running = alone.start(*run_command(model))
     until(lambda: len(model.requests) == 3)
     running.kill(family=True)
-    assert cut_tail(next(alone.folder.glob(".perdure/journal/*/episodes/0.0")), 4) == 2
+    assert cut_tail(next(alone.folder.glob(".perdure/journal/*/episodes/0.0")), keep) == 6 - keep
     model.script = follows_the_prompt
 
-    assert "lost this episode's last records" in alone.run(*run_command(model))
+    said = alone.run(*run_command(model))
+
+    assert ("lost this episode's last records" in said) == temporal_knew_more
     assert [row["reward"] for row in lines(alone.folder / "out/rollouts.jsonl")] == [1]
     alone.run("report", "out")
     alone.run("export", "out", "--format", "atif")

@@ -1,4 +1,4 @@
-"""The scaling page's commands, each in a terminal of its own."""
+"""The deploying page's commands, each in a terminal of its own."""
 
 import pytest
 
@@ -9,8 +9,8 @@ from tests.support.processes import lines, write_rows
 pytestmark = pytest.mark.slow
 
 
-def test_the_scaling_page(cluster, model):
-    up, *workers, client = commands("docs/scaling.md", {MODEL_URL: model.url})
+def test_the_deploying_page(cluster, model):
+    up, *workers, client = commands("docs/deploying.md", {MODEL_URL: model.url})
     assert up == ["up"], "the fixture has run this one"
     model.script = in_turn(calls(("guess", {"number": 37})), says("37?"))
     write_readme_files(cluster.folder, model)

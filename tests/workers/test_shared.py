@@ -111,7 +111,7 @@ def test_an_episode_in_flight_whose_last_records_are_lost_does_not_wait_for_ever
         ]
 
     impatient = (
-        "import perdure.activities.perform as p, perdure.cli.app as a; p.MAX_MISSES = 2; a.main()"
+        "import perdure.activities.activity as p, perdure.cli.app as a; p.MAX_MISSES = 2; a.main()"
     )
     cluster.program = [sys.executable, "-c", impatient]
     write_rows(cluster.folder / "tasks.jsonl", tasks(1))

@@ -16,13 +16,13 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.activities import causes
 from perdure.activities.attempt import FIRST, Attempt
-from perdure.activities.carrying import may_carry
+from perdure.activities.carrying import has_quick_tools, may_carry
 from perdure.activities.progress import progress_of
 from perdure.activities.rpc import retry_rpc
 from perdure.activities.runner import STEPS, as_fault, insisting, run_step
 from perdure.activities.step import Services, Step
 from perdure.core import telemetry
-from perdure.core.errors import BadInput, Fault, MissingRecord
+from perdure.core.errors import BadInput, Fault, FaultKind, MissingRecord
 from perdure.core.log import log, said_lately
 from perdure.core.types import CLOSING_STEPS, EpisodeId, Json, StepName
 from perdure.journal.episode import EpisodeState
@@ -70,8 +70,11 @@ class Activity:
         """A worker that was told to stop has met no fault, and has not been lost."""
         self._settle(self._earlier.model_copy(update={"waits": self._earlier.waits + 1}))
 
-    async def run(self, alone: asyncio.Lock) -> Progress:
-        """`alone` is held by any earlier attempt that is still at work in this process."""
+    async def run(self, alone: asyncio.Lock, before: asyncio.Task[Progress] | None) -> Progress:
+        """`alone` is held by any earlier attempt that is still at work in this process.
+
+        `before` is the attempt just before this one, if that ran here and Temporal lacks its result.
+        """
         bind_contextvars(run=self.id.run, episode=self.given.episode, step=self.given.name)
         if report := self._unreported:
             self._raise(report)
@@ -79,6 +82,8 @@ class Activity:
             if self.given.failure:
                 await take_over(self.services.journal, await self._episode())
             async with alone:
+                if before and before.done() and not (before.cancelled() or before.exception()):
+                    return before.result()
                 return await self._run()
         except ApplicationError:
             raise
@@ -92,7 +97,9 @@ class Activity:
         first = episode = await self._claim(plan)
         if not self._is_due(episode):
             # A lost attempt may have carried on, and so may have begun the step that is due now.
-            unsure = given.name == "model" and next_step(episode) in ("model", "tool")
+            due = next_step(episode)
+            carried = due == "model" or (due == "tool" and has_quick_tools(plan, episode))
+            unsure = carried and given.name == "model"
             return progress_of(episode, earlier=Attempts(lost=1) if unsure else None)
         while self._is_due(episode):
             if (gate := await self._gate(given.name, episode)).closed:
@@ -180,6 +187,9 @@ class Activity:
     ) -> tuple[EpisodeState, bool]:
         given, journal = self.given, self.services.journal
         failure = given.failure
+        if failure and failure.kind == FaultKind.CANCELLED and failure.step == "model":
+            # The workflow knows which activity it stopped, and not how far that had carried on.
+            failure = failure.model_copy(update={"step": next_step(episode) or failure.step})
         if failure:
             failure = await causes.with_cause(journal.files(plan.run), episode, failure)
         row = await journal.row(plan, self.id.task)

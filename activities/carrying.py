@@ -28,10 +28,13 @@ def may_carry(
             model = services.model
             return bool(model and age < SLICE and model.server.up.is_set() and not model.slots.full)
         case "model", "tool":
-            # A sandbox's command is slow, and deserves a bar of its own in the Temporal UI.
-            slow = plan.traits.environment.runs_commands
-            return not (slow or episode.environment.sticky_queue) and _has_tools(services, plan)
+            return has_quick_tools(plan, episode) and _has_tools(services, plan)
     return False
+
+
+def has_quick_tools(plan: Plan, episode: EpisodeState) -> bool:
+    """A sandbox's command is slow, and deserves a bar of its own in the Temporal UI."""
+    return not (plan.traits.environment.runs_commands or episode.environment.sticky_queue)
 
 
 def _has_tools(services: Services, plan: Plan) -> bool:

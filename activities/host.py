@@ -1,11 +1,12 @@
 """A worker's activities: which it offers, and what becomes of one that Temporal gives up."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
+from cachetools import TTLCache
 from temporalio import activity
 
 from perdure.activities.activity import Activity
@@ -22,6 +23,8 @@ class ActivityHost:
         self._services = services
         self._locks = WeakValueDictionary[tuple[str, int | None], asyncio.Lock]()
         self._abandoned: set[asyncio.Task[None]] = set()
+        self._unanswered: TTLCache[Hashable, asyncio.Task[Progress]] = TTLCache(100_000, 3600)
+        """Temporal has not had the results of these attempts."""
 
     def offer(self, *names: StepName) -> list[Callable[..., Any]]:
         def named(name: StepName) -> Callable[..., Any]:
@@ -44,8 +47,12 @@ class ActivityHost:
         telemetry.QUEUE_WAIT.labels(queue).observe(max(waited.total_seconds(), 0))
         in_use = telemetry.SLOTS_IN_USE.labels(queue).track_inprogress()
         lock = self._locks.setdefault((given.episode, given.call), asyncio.Lock())
+        same = info.workflow_run_id, info.activity_id
+        before = self._unanswered.pop((*same, info.attempt - 1), None)
         with in_use, heartbeat(current.details, given.episode):
-            work = asyncio.create_task(current.run(lock))
+            work = self._unanswered[*same, info.attempt] = asyncio.create_task(
+                current.run(lock, before)
+            )
             if model := self._services.model:
                 work.add_done_callback(lambda _: model.slots.forget((current.id, given.call)))
             try:
@@ -62,12 +69,15 @@ class ActivityHost:
                     current.count_as_a_wait()
                 work.cancel()
                 return await work
+            finally:
+                if not current.abandoned:
+                    self._unanswered.pop((*same, info.attempt), None)
 
     async def _finish(self, current: Activity, work: asyncio.Task[Progress]) -> None:
         """Let the step in flight finish, unless another process takes it over.
 
         On a starved machine heartbeats come too late, though nothing is wrong. The next attempt
-        then often comes to this same worker, waits, and finds the record.
+        then often comes to this same worker, waits, and returns its result.
         """
         journal = self._services.journal
         try:

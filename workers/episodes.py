@@ -13,6 +13,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from perdure.activities.call_workflow import CallWorkflows
 from perdure.activities.dispatcher.window import Dispatch
 from perdure.activities.host import ActivityHost
+from perdure.activities.interrupt import Interrupter
 from perdure.activities.step import WORKER_QUEUE, Services
 from perdure.agents.gateway.gateway import Gateway
 from perdure.core import telemetry
@@ -56,7 +57,7 @@ async def episode_worker(
         task_queue=queues.episodes,
         identity=identity,
         workflows=WORKFLOWS,
-        activities=[*on_host, *host.offer("seed", "outcome")],
+        activities=[*on_host, *host.offer("seed", "outcome"), Interrupter(journal).interrupt],
         max_concurrent_activities=slots,
         # The SDK needs two at least.
         max_concurrent_workflow_tasks=slots + 2,

@@ -1,5 +1,6 @@
 """How a step becomes an activity: which queue it goes to, and how Temporal retries it."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
@@ -8,7 +9,14 @@ from temporalio.exceptions import ActivityError, TimeoutError, TimeoutType
 
 with workflow.unsafe.imports_passed_through():
     from perdure.core.types import CLOSING_STEPS
-    from perdure.workflows.messages import MACHINE_QUEUE, Attempts, Progress, Routing, StepInput
+    from perdure.workflows.messages import (
+        INTERRUPT,
+        MACHINE_QUEUE,
+        Attempts,
+        Progress,
+        Routing,
+        StepInput,
+    )
     from perdure.workflows.timeline import label
 
 _NO_LIMIT = timedelta(days=30)
@@ -43,6 +51,17 @@ class Scheduler:
         return await self._execute(
             step, at, queues.model if step.name == "model" else queues.episodes
         )
+
+    async def interrupt(self, episode: str) -> None:
+        """If this fails, the activity that it was to stop still stops at its next heartbeat."""
+        with suppress(ActivityError):
+            await workflow.execute_activity(
+                INTERRUPT,
+                episode,
+                task_queue=self._routing.queues.episodes,
+                schedule_to_close_timeout=timedelta(seconds=self._routing.silence),
+                cancellation_type=workflow.ActivityCancellationType.ABANDON,
+            )
 
     def _sticky_queues(self, step: StepInput, at: Progress) -> tuple[str | None, ...]:
         """List the queues to try before the shared one."""

@@ -93,7 +93,16 @@ class Steps:
             earlier=at.earlier if own else None,
             report=at.report if own else None,
         )
-        self._progress = await self._scheduler.run(step, at)
+        watching = asyncio.create_task(self._interrupt_if_cancelled()) if name == "model" else None
+        try:
+            self._progress = await self._scheduler.run(step, at)
+        finally:
+            if watching:
+                watching.cancel()
+
+    async def _interrupt_if_cancelled(self) -> None:
+        await workflow.wait_condition(_cancelled)
+        await self._scheduler.interrupt(self._start.episode)
 
 
 def _cancelled() -> bool:

@@ -14,7 +14,8 @@ from temporalio.exceptions import ApplicationError, TerminatedError, WorkflowAlr
 from temporalio.service import RPCError
 
 from perdure.activities.dispatcher.lost_tail import go_on_from_records
-from perdure.activities.heartbeat import beat_now, silence_for, width_of
+from perdure.activities.heartbeat import silence_for, width_of
+from perdure.activities.interrupt import Interrupter
 from perdure.activities.progress import progress_of
 from perdure.activities.rpc import retry_rpc, unless_gone
 from perdure.agents.gateway.calls import TOOL
@@ -25,7 +26,6 @@ from perdure.core.text import one_line, redact
 from perdure.core.types import EpisodeId, Failure
 from perdure.journal.envelope import FORMAT, Unreadable, seal, unseal
 from perdure.journal.episode import EpisodeState
-from perdure.journal.fence import take_over
 from perdure.journal.inherit import inherit
 from perdure.journal.journal import Journal, retry_io
 from perdure.journal.lifecycle import is_over, next_step
@@ -104,11 +104,7 @@ class EpisodeSupervisor:
             await self._stop_its_steps()
 
     async def _stop_its_steps(self) -> None:
-        """An activity hears from Temporal only when it beats, and would carry on until then."""
-        with suppress(OSError, DamagedJournal):
-            await take_over(self.journal, await self.journal.episode(self.id))
-        for delay in (0, 0.5, 1.5):
-            asyncio.get_running_loop().call_later(delay, beat_now, str(self.id))
+        await Interrupter(self.journal).interrupt(str(self.id))
 
     @property
     def _details(self) -> str:

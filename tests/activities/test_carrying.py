@@ -1,6 +1,7 @@
 """The model's activity carries on through quick steps, each of which keeps its own rules."""
 
 import asyncio
+import time
 
 import pytest
 from temporalio.exceptions import ApplicationError
@@ -85,18 +86,38 @@ async def test_a_carried_call_that_is_refused_gets_a_bar_and_no_second_try(clien
     assert await turns(temporal, outcome) == ["model · from turn 1", "model · turn 2"]
 
 
-@pytest.mark.parametrize("command", ["cancel", "pause"])
-async def test_a_command_stops_the_carrying_within_a_step(client, model, command):
+@pytest.mark.parametrize("command", ["cancel", "cancel in the UI", "pause"])
+async def test_a_command_lets_no_further_step_begin(client, temporal, model, command):
     model.script = in_turn(calls(*[ADD] * 100), says("Done."))
-    run = await client.run(flaky(seconds=1), [task(100)])
+    # The first tool call outlasts the command, and ends long before a heartbeat is due.
+    run = await client.run(flaky(seconds=4) | {"heartbeat": 60}, [task(100)])
     id = f"{run.id}.0.0"
     await eventually(lambda: id in tried)
 
-    await getattr(run, command)()
-    await run.cancel()
+    if command == "pause":
+        await run.pause()
+    await (temporal.get_workflow_handle(id) if "UI" in command else run).cancel()
 
-    assert [outcome.kind async for outcome in run] == ["cancelled"]
-    assert tried.count(id) <= 3
+    assert [(outcome.kind, outcome.step) async for outcome in run] == [("cancelled", "tool")]
+    assert tried.count(id) == 1
+
+
+async def test_a_pause_waits_for_a_call_whose_heartbeats_came_too_late(client, model):
+    model.script = gate = Gate()
+    run = await client.run({"environment": "counter", "heartbeat": 0.25}, [task(1)])
+    await eventually(lambda: gate.held)
+    pausing = asyncio.create_task(run.pause())
+    await asyncio.sleep(0.5)
+
+    time.sleep(2.5)  # noqa: ASYNC251 (it starves the worker)
+    await asyncio.wait([pausing], timeout=3)
+
+    assert not pausing.done()
+    gate.open()
+    await pausing
+    await run.unpause()
+    [outcome] = [outcome async for outcome in run]
+    assert (outcome.reward, outcome.row["perdure"]["retries"], len(model.requests)) == (1, 0, 3)
 
 
 async def test_a_run_continues_as_new_so_that_it_can_be_paused_without_end(

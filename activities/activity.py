@@ -73,7 +73,7 @@ class Activity:
     async def run(self, alone: asyncio.Lock, before: asyncio.Task[Progress] | None) -> Progress:
         """`alone` is held by any earlier attempt that is still at work in this process.
 
-        `before` is the attempt just before this one, if that ran here and Temporal lacks its result.
+        `before` is the previous attempt, if that ran here and Temporal lacks its result.
         """
         bind_contextvars(run=self.id.run, episode=self.given.episode, step=self.given.name)
         if report := self._unreported:

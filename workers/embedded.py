@@ -24,7 +24,11 @@ from perdure.workers.programs import find_program
 
 HOST = "127.0.0.1"
 _START_SECONDS = 60
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+"""Given every core, the server spends a fifth of all the CPU on competing with the workers."""
 _SETTINGS = {
+    # By default the server reports its version and its set-up to Temporal's makers.
+    "frontend.enableServerVersionCheck": False,
     # By default each hand-off between steps waits 50 ms for the next poll.
     "history.transferProcessorMaxPollRPS": 1000,
     "system.enableActivityEagerExecution": True,
@@ -143,7 +147,7 @@ class Embedded:
                 stderr=output,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
-                env={"GOGC": "200"}
+                env={"GOMAXPROCS": str(_THREADS)}
                 | {
                     k: v
                     for k, v in os.environ.items()

@@ -1,13 +1,13 @@
 """One model server. A call is sampled once: retrying is Temporal's job."""
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import Hashable
 from contextlib import suppress
 
 from cachetools import LRUCache
+from pydantic_core import to_json
 
 from perdure.core.errors import BadInput, FaultKind, Permanent, Transient, Unavailable
 from perdure.core.log import log
@@ -209,7 +209,7 @@ class ModelServer:
         base: str = "",
     ) -> HttpReply:
         url = f"{base or self._bases[0]}/{route}{self._query}"
-        content = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+        content = None if body is None else to_json(body)
         headers = headers_for(model, azure=bool(self._query))
         return await self._transport.send(url, content, headers, api)
 

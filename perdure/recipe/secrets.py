@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +15,17 @@ from perdure.recipe.variables import filled, names_in
 BY_VARIABLE = ("agent.env", "model.headers")
 """The values in these sections may hold `${NAME}`."""
 _AROUND_A_KEY = re.compile(r"\$\{\w+\}|^(Bearer|Basic|Token) ", re.IGNORECASE)
+_watched = deque[Recipe](maxlen=16)
+"""Every activity asks for its recipe to be watched, and these need no second look."""
 
 
 def watch(recipe: Recipe) -> None:
     """Treat the variables that the recipe names as holding keys, in this process."""
+    if any(recipe is watched for watched in _watched):
+        return
     with suppress(Unavailable):
         keys.watch(filter(None, [recipe.model.plugin().key_variable]), surely=False)
+        _watched.append(recipe)
     sections = dict(recipe.plugin_sections())
     for key, value in flatten({key: dict(part) for key, part in sections.items()}).items():
         name = key.rpartition(".")[2]

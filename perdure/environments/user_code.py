@@ -5,7 +5,6 @@ import base64
 import contextvars
 import inspect
 import json
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -17,6 +16,7 @@ from perdure.core.errors import FaultKind, Permanent
 from perdure.core.text import one_line, well_formed
 from perdure.core.tracebacks import describe
 from perdure.core.types import EpisodeId, Image, Json
+from perdure.environments import threads
 from perdure.environments.backend import Content
 
 MAX_OBSERVATION = 64 * 1024 * 1024
@@ -43,10 +43,6 @@ def still_running(episode: EpisodeId) -> list[str]:
 
 
 async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) -> Any:
-    """Call the function in a new daemon thread, so that a hang blocks neither a pool nor exit.
-
-    A thread that was reused would also hand its thread-local state to another episode.
-    """
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     _in_threads[future] = label
@@ -60,7 +56,7 @@ async def _in_thread(function: Callable[[], Any], label: tuple[EpisodeId, str]) 
             plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
             future.set_exception(error if plain else RuntimeError(describe(error)))
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    threads.start(label[0], partial(contextvars.copy_context().run, work))
     try:
         return await asyncio.wrap_future(future)
     except TimeoutError as copy:

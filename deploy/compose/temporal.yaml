@@ -8,6 +8,8 @@ system.enableActivityEagerExecution: [{value: true}]
 history.transferProcessorMaxPollRPS: [{value: 1000}]
 # A dispatcher keeps a long poll open for each episode in flight.
 frontend.namespaceCount: [{value: 200000}]
+# By default the server reports its version and its set-up to Temporal's makers.
+frontend.enableServerVersionCheck: [{value: false}]
 
 # Only for a server on one machine. A larger one spreads a queue over several partitions.
 matching.numTaskqueueReadPartitions: [{value: 1}]

@@ -1,5 +1,6 @@
 """Whether a call is paid for twice when eight busy loops compete with Perdure for the CPU."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from benchmarks.compare.work import Work
 from tests.support.processes import Shell, lines
 
 LOOPS = 8
-WORK = Work(episodes=256, calls=10, delay=3, in_flight=None)
+WORK = Work(episodes=128, calls=10, delay=3, in_flight=None)
 
 
 def measure(*, shared: bool) -> str:
@@ -47,7 +48,11 @@ def measure(*, shared: bool) -> str:
 @contextmanager
 def busy_loops() -> Iterator[None]:
     # In sessions of their own, as Linux may otherwise give all the loops one share between them.
-    command = [sys.executable, "-c", "while True: pass"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))",
+    ]
     loops = [subprocess.Popen(command, start_new_session=True) for _ in range(LOOPS)]
     try:
         yield
@@ -58,5 +63,5 @@ def busy_loops() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    print("one command:", measure(shared=False))
+    print("one command:", measure(shared=False), flush=True)
     print("shared workers:", measure(shared=True))
